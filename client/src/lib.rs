@@ -1,0 +1,1 @@
+//! The SluiceFS client library.

@@ -1,0 +1,1 @@
+//! NVMe-oF queue pairs, both ends.

@@ -1,0 +1,1 @@
+//! SluiceFS background work.

@@ -1,0 +1,1 @@
+//! The SluiceFS cluster and filesystem state machines, and their service.

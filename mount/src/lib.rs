@@ -1,0 +1,1 @@
+//! The SluiceFS FUSE mount.

@@ -1,0 +1,1 @@
+//! An embeddable, polled NVMe-oF target and shard store.

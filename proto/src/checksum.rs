@@ -1,0 +1,91 @@
+//! CRC32C, and the per-block checksums that travel and are stored with a shard.
+
+use crc_fast::{CrcAlgorithm, Digest};
+
+/// Bytes of shard data under one checksum. A shard's last block may be shorter.
+pub const BLOCK_BYTES: usize = 4096;
+
+/// Bytes in one stored checksum, which is little-endian.
+pub const CHECKSUM_BYTES: usize = 4;
+
+/// The CRC32C (Castagnoli) of `bytes`.
+pub fn crc32c(bytes: &[u8]) -> u32 {
+    crc_fast::crc32_iscsi(bytes)
+}
+
+/// A CRC32C over bytes that arrive in pieces.
+#[derive(Clone, Copy, Debug)]
+pub struct Crc32c(Digest);
+
+impl Default for Crc32c {
+    fn default() -> Self {
+        Self(Digest::new(CrcAlgorithm::Crc32Iscsi))
+    }
+}
+
+impl Crc32c {
+    /// Adds the next piece.
+    pub fn update(&mut self, bytes: &[u8]) {
+        self.0.update(bytes);
+    }
+
+    /// The checksum of the pieces so far.
+    #[expect(clippy::cast_possible_truncation, reason = "a 32-bit CRC is returned in a u64")]
+    pub fn value(&self) -> u32 {
+        self.0.finalize() as u32
+    }
+}
+
+/// The size of the checksums of `data_bytes` of shard data.
+pub const fn trailer_bytes(data_bytes: usize) -> usize {
+    data_bytes.div_ceil(BLOCK_BYTES) * CHECKSUM_BYTES
+}
+
+/// Writes one checksum for each block of `data`.
+///
+/// # Panics
+/// If `trailer` is not [`trailer_bytes`] long.
+pub fn fill_trailer(data: &[u8], trailer: &mut [u8]) {
+    assert_eq!(trailer.len(), trailer_bytes(data.len()));
+    for (block, slot) in data.chunks(BLOCK_BYTES).zip(trailer.chunks_exact_mut(CHECKSUM_BYTES)) {
+        slot.copy_from_slice(&crc32c(block).to_le_bytes());
+    }
+}
+
+/// Whether `trailer` holds exactly the checksums of the blocks of `data`.
+pub fn trailer_matches(data: &[u8], trailer: &[u8]) -> bool {
+    trailer.len() == trailer_bytes(data.len())
+        && data
+            .chunks(BLOCK_BYTES)
+            .zip(trailer.chunks_exact(CHECKSUM_BYTES))
+            .all(|(block, stored)| crc32c(block).to_le_bytes() == stored)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn matches_the_iscsi_test_vectors() {
+        assert_eq!(crc32c(&[0; 32]), 0x8a91_36aa);
+        assert_eq!(crc32c(&[0xff; 32]), 0x62a8_ab43);
+        let mut pieces = Crc32c::default();
+        pieces.update(b"1234");
+        pieces.update(b"56789");
+        assert_eq!(pieces.value(), 0xe306_9283);
+    }
+
+    #[test]
+    fn a_trailer_catches_a_flip_in_any_block_and_a_wrong_length() {
+        let mut data = vec![7; 2 * BLOCK_BYTES + 5];
+        let mut trailer = vec![0; trailer_bytes(data.len())];
+        fill_trailer(&data, &mut trailer);
+        assert!(trailer_matches(&data, &trailer));
+        assert!(!trailer_matches(&data, &trailer[..8]));
+        for at in [0, BLOCK_BYTES, data.len() - 1] {
+            data[at] ^= 1;
+            assert!(!trailer_matches(&data, &trailer));
+            data[at] ^= 1;
+        }
+    }
+}

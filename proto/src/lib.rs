@@ -1,0 +1,10 @@
+//! What SluiceFS's parts say to each other: ids, checksums, tickets, NVMe-oF commands and PDUs,
+//! and the protobuf messages of the control connection.
+//!
+//! This crate does no I/O and reads no clock. Decoders return an error for any bad input.
+
+pub mod checksum;
+pub mod id;
+pub mod nvme;
+pub mod shard;
+pub mod ticket;

@@ -1,0 +1,1 @@
+//! Replicated state machines on raft-rs, raft-engine and redb.

@@ -1,0 +1,3 @@
+//! The `sluicefs` command.
+
+fn main() {}
