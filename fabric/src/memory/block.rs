@@ -1,0 +1,110 @@
+//! One owned run of initialised, page-aligned memory.
+
+use std::alloc::{self, Layout};
+use std::ptr::{self, NonNull};
+
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use super::PAGE_BYTES;
+
+/// Blocks of this size or more are mappings of their own, so that freeing one shrinks the process.
+pub(super) const MAPPED_BYTES: usize = 128 << 10;
+
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+pub(super) struct Block {
+    start: NonNull<u8>,
+    bytes: usize,
+}
+
+// SAFETY: a block is the only owner of its memory, as a `Box<[u8]>` is.
+unsafe impl Send for Block {}
+// SAFETY: a shared block hands out only shared slices.
+unsafe impl Sync for Block {}
+
+impl Block {
+    pub(super) fn zeroed(bytes: usize) -> Self {
+        assert!(bytes > 0 && bytes.is_multiple_of(PAGE_BYTES));
+        let start = if bytes < MAPPED_BYTES {
+            // SAFETY: the layout's size is not zero.
+            NonNull::new(unsafe { alloc::alloc_zeroed(layout(bytes)) })
+        } else if bytes < HUGE_PAGE_BYTES {
+            map(bytes)
+        } else {
+            map_huge(bytes)
+        };
+        Self { start: start.unwrap_or_else(|| alloc::handle_alloc_error(layout(bytes))), bytes }
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        // SAFETY: the block owns this many bytes, which were zeroed when it was made.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.bytes) }
+    }
+
+    pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `bytes`, and `self` is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.bytes) }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.bytes
+    }
+
+    pub(super) fn into_raw(self) -> NonNull<u8> {
+        std::mem::ManuallyDrop::new(self).start
+    }
+
+    /// # Safety
+    /// `start` came from [`Self::into_raw`] on a block of `bytes`, and is used only this once.
+    pub(super) unsafe fn from_raw(start: NonNull<u8>, bytes: usize) -> Self {
+        Self { start, bytes }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if self.bytes < MAPPED_BYTES {
+            // SAFETY: `zeroed` allocated it with this layout.
+            unsafe { alloc::dealloc(self.start.as_ptr(), layout(self.bytes)) }
+        } else {
+            // SAFETY: the block owns the mapping, and no slice outlives the block.
+            unsafe { unmap(self.start, self.bytes) }
+        }
+    }
+}
+
+fn layout(bytes: usize) -> Layout {
+    Layout::from_size_align(bytes, PAGE_BYTES).expect("blocks are a few MiB at most")
+}
+
+fn map(bytes: usize) -> Option<NonNull<u8>> {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the kernel picks an address that overlaps nothing.
+    let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), bytes, access, MapFlags::PRIVATE) };
+    NonNull::new(start.ok()?.cast())
+}
+
+/// The kernel gives huge pages only to aligned ranges, so this maps too much and trims both ends.
+fn map_huge(bytes: usize) -> Option<NonNull<u8>> {
+    let kept_bytes = bytes.next_multiple_of(rustix::param::page_size());
+    let mapping = map(kept_bytes + HUGE_PAGE_BYTES)?;
+    let lead_bytes = mapping.addr().get().wrapping_neg() % HUGE_PAGE_BYTES;
+    // SAFETY: all three ranges lie inside the new mapping, to which nothing else refers.
+    unsafe {
+        let start = mapping.add(lead_bytes);
+        unmap(mapping, lead_bytes);
+        unmap(start.add(kept_bytes), HUGE_PAGE_BYTES - lead_bytes);
+        // A kernel without huge pages refuses, and small ones serve as well.
+        let _ = mm::madvise(start.as_ptr().cast(), kept_bytes, Advice::LinuxHugepage);
+        Some(start)
+    }
+}
+
+/// # Safety
+/// The range is mapped, and nothing refers to it.
+unsafe fn unmap(start: NonNull<u8>, bytes: usize) {
+    if bytes > 0 {
+        // SAFETY: the caller's promise. It fails only at the limit on mappings, and then leaks.
+        let _ = unsafe { mm::munmap(start.as_ptr().cast(), bytes) };
+    }
+}

@@ -1,0 +1,12 @@
+//! Page-aligned buffers that sockets and devices fill and drain with no copy in between.
+
+mod block;
+mod free_list;
+mod payload;
+mod pool;
+
+pub use payload::Payload;
+pub use pool::{Buffer, BufferPool, MAX_BUFFER_BYTES};
+
+/// The alignment of every buffer's address and capacity.
+pub const PAGE_BYTES: usize = 4096;
