@@ -13,7 +13,7 @@ use crate::state::Checkpoint;
 /// The most messages that wait for one write. Raft makes up for the loss of any more.
 const MAX_HELD_MESSAGES: usize = 256;
 
-const MAX_WRITES: usize = 1 << 16;
+const MAX_WRITES: usize = 1 << 14;
 
 /// raft-rs keeps a small record of every `Ready` behind an unfinished write.
 const MAX_READIES: u64 = 1 << 20;
