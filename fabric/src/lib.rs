@@ -1,9 +1,29 @@
 //! NVMe-oF queue pairs, both ends, and the memory that their data moves through.
+//!
+//! This crate owns sockets but no thread, reads no clock and keeps no global state: its callers
+//! poll it, and tell it the time. It stores nothing and checks no ticket. What a command means is
+//! for the controller behind a [`target::TargetQueue`] to say.
+//!
+//! The path of one put:
+//!
+//! 1. The client fills a [`Buffer`] from a [`BufferPool`], seals it into a [`Payload`], and submits
+//!    that to its [`Host`], once for each copy.
+//! 2. The host brings up a controller on the node if it has none, finds the device's namespace,
+//!    presents its tickets, and gives the command to a [`tcp::TcpHostQueue`].
+//! 3. The node's [`tcp::TcpTargetQueue`] hands the command to its controller, which answers with a
+//!    buffer. The queue sends R2T.
+//! 4. The data goes from the payload to one socket, and from the other into that buffer, where its
+//!    digest is checked piece by piece.
+//! 5. The controller completes the request, and [`Host::poll_completion`] returns the put.
+//!
+//! `docs/fabric.md` describes what travels on the wire.
 
 pub mod digest;
+mod host;
 pub mod memory;
 pub mod target;
 pub mod tcp;
 
+pub use host::{DeviceAddress, Host, HostOptions, ShardOp, ShardOutput};
 pub use memory::{Buffer, BufferPool, MAX_BUFFER_BYTES, PAGE_BYTES, Payload};
 pub use tcp::CloseReason;

@@ -1,0 +1,117 @@
+//! The host's end: shard operations on any number of nodes, from one thread.
+
+mod context;
+mod controller;
+mod failure;
+mod node;
+mod operation;
+mod options;
+mod tickets;
+mod watched;
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use mio::event::Event;
+use mio::{Registry, Token};
+use sluicefs_proto::shard::ShardError;
+use sluicefs_proto::ticket::SignedTicket;
+
+use context::Context;
+use node::{Completions, Node};
+use operation::Operation;
+pub use operation::{DeviceAddress, ShardOp, ShardOutput};
+pub use options::HostOptions;
+use tickets::Tickets;
+
+/// One for the admin queue and one for the I/O queue.
+const TOKENS_PER_NODE: usize = 2;
+
+/// Carries shard operations to their nodes. `C` is the caller's context for each operation.
+///
+/// It has no thread, and only [`drive`](Self::drive) does I/O. Its owner's loop is:
+///
+/// 1. [`present`](Self::present) tickets and [`submit`](Self::submit) operations;
+/// 2. call `drive`, and then [`poll_completion`](Self::poll_completion) until `None`;
+/// 3. unless that led to more submissions, wait on the `mio::Poll` until the time `drive` gave;
+/// 4. pass each event to [`handle_event`](Self::handle_event).
+///
+/// Every operation completes exactly once. The caller bounds how many it has submitted.
+pub struct Host<C> {
+    context: Context,
+    first_token: usize,
+    tickets: Tickets,
+    /// One for each address ever used. Without a controller it is a few words.
+    nodes: Vec<Node<C>>,
+    node_indices: HashMap<SocketAddr, usize>,
+    completions: Completions<C>,
+}
+
+impl<C> Host<C> {
+    /// A host that registers its sockets with `registry`, under tokens from `first_token` up.
+    pub fn new(registry: Registry, first_token: usize, options: HostOptions) -> Self {
+        Self {
+            context: Context::new(registry, options),
+            first_token,
+            tickets: Tickets::default(),
+            nodes: Vec::new(),
+            node_indices: HashMap::new(),
+            completions: Completions::new(),
+        }
+    }
+
+    /// Presents `ticket` to every controller, now and in future, until a ticket for the same grant
+    /// replaces it or [`MAX_TICKETS`](sluicefs_proto::nvme::MAX_TICKETS) newer grants displace it.
+    /// An operation submitted after this call is not sent before its node has the ticket.
+    pub fn present(&mut self, ticket: SignedTicket) {
+        self.tickets.add(ticket);
+        self.nodes.iter_mut().for_each(Node::stir);
+    }
+
+    /// Queues an operation. Those for one device are sent in order, and may complete in any. Its
+    /// timeouts run from the `drive` that takes it up.
+    pub fn submit(&mut self, _now: Instant, to: DeviceAddress, op: ShardOp, context: C) {
+        let (command, transfer) = op.into_command();
+        if !command.is_valid() {
+            return self.completions.push_back((context, Err(ShardError::Invalid)));
+        }
+        let index = *self.node_indices.entry(to.target).or_insert_with(|| {
+            let token = Token(self.first_token + TOKENS_PER_NODE * self.nodes.len());
+            self.nodes.push(Node::new(to.target, token));
+            self.nodes.len() - 1
+        });
+        let operation = Operation {
+            context,
+            device: to.device,
+            command,
+            ticket_serial: self.tickets.newest_serial(),
+            progress_at_submit: None,
+            rescanned: false,
+        };
+        self.nodes[index].submit(operation, transfer);
+    }
+
+    /// Takes note of a socket's readiness. It ignores an event whose token is not the host's.
+    pub fn handle_event(&mut self, _now: Instant, event: &Event) {
+        let index = event.token().0.checked_sub(self.first_token).map(|at| at / TOKENS_PER_NODE);
+        if let Some(node) = index.and_then(|index| self.nodes.get_mut(index)) {
+            node.handle_event(event);
+        }
+    }
+
+    /// Gives each node that has work a turn at its sockets, and runs the timers. Returns when to call
+    /// again if no event comes first: `now`, if a node stopped early to be fair to the others.
+    pub fn drive(&mut self, now: Instant) -> Option<Instant> {
+        let Self { context, tickets, completions, .. } = self;
+        self.nodes
+            .iter_mut()
+            .filter_map(|node| node.drive(context, tickets, now, completions))
+            .min()
+    }
+
+    /// The next operation that has completed.
+    pub fn poll_completion(&mut self) -> Option<(C, Result<ShardOutput, ShardError>)> {
+        self.completions.pop_front()
+    }
+}

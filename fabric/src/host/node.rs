@@ -1,0 +1,243 @@
+//! The shard operations bound for one node, and the controller that carries them while there is one.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use mio::Token;
+use mio::event::Event;
+use sluicefs_proto::nvme::{
+    AdminCommand, LIST_BYTES, Nqn, SHARD_SUBSYSTEM_NQN, ShardCommand, Status, device_uuid,
+};
+use sluicefs_proto::shard::ShardError;
+
+use super::context::Context;
+use super::controller::{Answer, Controller};
+use super::failure::Failure;
+use super::operation::{Operation, ShardOutput, output};
+use super::tickets::Tickets;
+use crate::tcp::{Finished, Transfer};
+
+pub(super) type Completions<C> = VecDeque<(C, Result<ShardOutput, ShardError>)>;
+
+type Unsent<C> = (Operation<C>, Transfer);
+
+pub(super) struct Node<C> {
+    target: SocketAddr,
+    token: Token,
+    controller: Option<Controller<Operation<C>>>,
+    presented: Presented,
+    waiting: VecDeque<Unsent<C>>,
+    /// Operations whose device is unknown stand aside, so that they hold up no others: first until a
+    /// scan can start, and then until it ends.
+    before_scan: Vec<Unsent<C>>,
+    during_scan: Vec<Unsent<C>>,
+    /// Whether anything has happened since the last turn.
+    stirred: bool,
+    deadline: Option<Instant>,
+    /// A node that stays down is logged once.
+    reported_down: bool,
+}
+
+/// How far the controller's tickets are up to date. They go in batches, one at a time.
+#[derive(Default)]
+struct Presented {
+    settled_serial: u64,
+    batch_serial: u64,
+    unanswered_count: usize,
+}
+
+impl<C> Node<C> {
+    /// It uses `token` and the one after.
+    pub(super) fn new(target: SocketAddr, token: Token) -> Self {
+        Self {
+            target,
+            token,
+            controller: None,
+            presented: Presented::default(),
+            waiting: VecDeque::new(),
+            before_scan: Vec::new(),
+            during_scan: Vec::new(),
+            stirred: false,
+            deadline: None,
+            reported_down: false,
+        }
+    }
+
+    pub(super) fn stir(&mut self) {
+        self.stirred = true;
+    }
+
+    pub(super) fn submit(&mut self, mut operation: Operation<C>, transfer: Transfer) {
+        let live = self.controller.as_ref().filter(|controller| controller.is_live());
+        operation.progress_at_submit = live.map(Controller::io_progress);
+        self.waiting.push_back((operation, transfer));
+        self.stir();
+    }
+
+    pub(super) fn handle_event(&mut self, event: &Event) {
+        if let Some(controller) = &mut self.controller {
+            controller.handle_event(event);
+            self.stir();
+        }
+    }
+
+    /// Takes a turn if there is cause. Returns when the next is due.
+    pub(super) fn drive(
+        &mut self,
+        context: &Context,
+        tickets: &Tickets,
+        now: Instant,
+        completions: &mut Completions<C>,
+    ) -> Option<Instant> {
+        if !std::mem::take(&mut self.stirred) && self.deadline.is_none_or(|due| now < due) {
+            return self.deadline;
+        }
+        let mut turn = self.turn(context, tickets, now, completions);
+        if matches!(turn, Err(Failure::Stalled | Failure::ConnectTimeout))
+            && let Some(controller) = &mut self.controller
+        {
+            // If this process was the one that paused, answers are waiting whose events are unread.
+            controller.assume_ready();
+            turn = self.turn(context, tickets, now, completions);
+        }
+        self.deadline = turn.unwrap_or_else(|failure| {
+            self.fail(context, &failure, completions);
+            (!self.waiting.is_empty()).then_some(now)
+        });
+        self.deadline
+    }
+
+    fn turn(
+        &mut self,
+        context: &Context,
+        tickets: &Tickets,
+        now: Instant,
+        completions: &mut Completions<C>,
+    ) -> Result<Option<Instant>, Failure> {
+        if self.controller.is_none() {
+            if self.waiting.is_empty() {
+                return Ok(None);
+            }
+            let subsystem = Nqn::new(SHARD_SUBSYSTEM_NQN).expect("the name is valid");
+            let controller = Controller::connect(context, now, self.target, subsystem, self.token)?;
+            (self.controller, self.presented) = (Some(controller), Presented::default());
+        }
+        // The I/O queue goes first: what it has been told holds even if the admin queue has broken.
+        while let Some(answer) = self.controller().poll_io()? {
+            self.take_answer(answer, completions);
+        }
+        while let Some(answer) = self.controller().poll_admin(context, now)? {
+            self.take_answer(answer, completions);
+        }
+        if self.controller().is_live() {
+            self.reported_down = false;
+            self.present(context, tickets);
+            self.dispatch(context, completions);
+        }
+        self.controller().flush(context, now)
+    }
+
+    fn controller(&mut self) -> &mut Controller<Operation<C>> {
+        self.controller.as_mut().expect("a turn starts by making a controller")
+    }
+
+    fn take_answer(&mut self, answer: Answer<Operation<C>>, completions: &mut Completions<C>) {
+        match answer {
+            Answer::Io(Finished { context: operation, transfer, completion, read_bytes }) => {
+                if completion.status == Status::INVALID_NAMESPACE && !operation.rescanned {
+                    self.controller().forget_namespace(&device_uuid(operation.device));
+                    self.before_scan.push((operation, transfer));
+                } else {
+                    let result = output(operation.command, completion, transfer, read_bytes);
+                    completions.push_back((operation.context, result));
+                }
+            }
+            Answer::Admin(status) => {
+                if !status.is_success() {
+                    tracing::warn!(node = %self.target, %status, "the node refused a ticket");
+                }
+                self.presented.unanswered_count -= 1;
+                if self.presented.unanswered_count == 0 {
+                    self.presented.settled_serial = self.presented.batch_serial;
+                }
+            }
+            Answer::Scanned => {
+                // This scan may have found their device too, and later operations must not pass them.
+                for unsent in self.before_scan.drain(..).rev() {
+                    self.waiting.push_front(unsent);
+                }
+                for (operation, transfer) in self.during_scan.drain(..).rev() {
+                    self.waiting.push_front((Operation { rescanned: true, ..operation }, transfer));
+                }
+            }
+        }
+    }
+
+    fn present(&mut self, context: &Context, tickets: &Tickets) {
+        if self.presented.unanswered_count > 0 {
+            return;
+        }
+        self.presented.batch_serial = tickets.newest_serial();
+        for ticket in tickets.after(self.presented.settled_serial) {
+            let (sqe, data) = (AdminCommand::PresentTicket.encode(), context.write_of(&ticket.0));
+            self.controller().submit_admin(sqe, data);
+            self.presented.unanswered_count += 1;
+        }
+    }
+
+    fn dispatch(&mut self, context: &Context, completions: &mut Completions<C>) {
+        let controller = self.controller.as_mut().expect("a turn starts by making a controller");
+        let settled_serial = self.presented.settled_serial;
+        while controller.has_room()
+            && let Some((operation, mut transfer)) = self
+                .waiting
+                .pop_front_if(|(operation, _)| operation.ticket_serial <= settled_serial)
+        {
+            let Some(nsid) = controller.nsid(&device_uuid(operation.device)) else {
+                if operation.rescanned {
+                    completions.push_back((operation.context, Err(ShardError::DeviceFailed)));
+                } else {
+                    self.before_scan.push((operation, transfer));
+                }
+                continue;
+            };
+            if operation.command.transfer_bytes() as u64 > controller.max_transfer_bytes() {
+                completions.push_back((operation.context, Err(ShardError::Invalid)));
+                continue;
+            }
+            if matches!(operation.command, ShardCommand::List { .. }) {
+                transfer = Transfer::Read(context.pool.take(LIST_BYTES));
+            }
+            controller.submit(operation.command.encode(nsid), transfer, operation);
+        }
+        if !self.before_scan.is_empty() && !controller.is_scanning() {
+            self.during_scan.append(&mut self.before_scan);
+            controller.scan(context);
+        }
+    }
+
+    /// Fails every operation, except those that found the connection already dead: they came to a
+    /// controller that was up, and nothing was heard from it afterwards. Those wait for a new one.
+    fn fail(&mut self, context: &Context, failure: &Failure, completions: &mut Completions<C>) {
+        let controller = self.controller.take();
+        let progress = controller.as_ref().map_or(0, Controller::io_progress);
+        let sent = controller.map(|controller| controller.abandon(context)).into_iter().flatten();
+        let aside = self.during_scan.drain(..).chain(self.before_scan.drain(..));
+        let mut failed_count = 0;
+        for (operation, transfer) in sent.chain(aside).chain(std::mem::take(&mut self.waiting)) {
+            if failure.is_disconnection() && operation.progress_at_submit == Some(progress) {
+                let operation = Operation { progress_at_submit: None, ..operation };
+                self.waiting.push_back((operation, transfer));
+            } else {
+                failed_count += 1;
+                completions.push_back((operation.context, Err(ShardError::Unreachable)));
+            }
+        }
+        if failed_count > 0 && !std::mem::replace(&mut self.reported_down, true) {
+            tracing::warn!(node = %self.target, %failure, "the node is unreachable");
+        } else {
+            tracing::debug!(node = %self.target, %failure, "gave up a controller");
+        }
+    }
+}
