@@ -62,3 +62,39 @@ impl Incoming {
         Ok(self.database)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use sluicefs_proto::id::GroupId;
+
+    use super::*;
+    use crate::Storage;
+    use crate::wire::Row;
+
+    /// Whether pieces of one row each pass as a snapshot of the rows `a=1` and `b=2`.
+    fn accepts(rows: &[(&'static str, &'static str)]) -> bool {
+        let digest =
+            digest_part(checksum(b"a", b"1")).wrapping_add(digest_part(checksum(b"b", b"2")));
+        let header = Header { digest, ..Header::default() };
+        let dir = tempfile::tempdir().unwrap();
+        let mut files = Storage::open(dir.path(), 1 << 20).unwrap().state(GroupId(1));
+        let mut incoming = Incoming::begin((1, 1), &header, &mut *files).unwrap();
+        rows.iter().enumerate().all(|(at, &(key, value))| {
+            let piece = Piece {
+                header: header.clone(),
+                rows: vec![Row { key: key.into(), value: value.into() }],
+                is_last: at + 1 == rows.len(),
+                ..Piece::default()
+            };
+            incoming.write(&piece).unwrap()
+        })
+    }
+
+    #[test]
+    fn a_snapshot_with_a_changed_missing_or_misplaced_row_is_refused() {
+        assert!(accepts(&[("a", "1"), ("b", "2")]));
+        assert!(!accepts(&[("a", "1"), ("b", "3")]));
+        assert!(!accepts(&[("a", "1")]));
+        assert!(!accepts(&[("b", "2"), ("a", "1")]));
+    }
+}

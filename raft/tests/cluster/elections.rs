@@ -159,3 +159,15 @@ fn a_deposed_leader_serves_no_read_and_aborts_what_it_holds() {
     cluster.heal_and_compare();
     assert_eq!(cluster.replica(0).with_rows(|rows| rows.get(b"a")).unwrap().unwrap(), b"new");
 }
+
+#[test]
+fn a_sole_voter_tells_nobody_of_a_term_that_it_could_still_forget() {
+    let mut cluster = Cluster::with_learners(8, 1, 1, |_| {});
+    cluster.nodes[0].disk_busy_until = u64::MAX;
+    cluster.replica(0).campaign();
+    cluster.propose(0, b"a=forgotten".to_vec()).unwrap();
+    cluster.run_ticks(10);
+    assert_eq!(cluster.messages_sent, 0);
+    cluster.crash(0);
+    cluster.heal_and_compare();
+}

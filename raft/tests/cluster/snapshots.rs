@@ -128,3 +128,14 @@ fn a_new_leader_takes_over_a_transfer_cut_off_at_any_step() {
         cluster.heal_and_compare();
     }
 }
+
+#[test]
+fn a_follower_catches_up_from_entries_that_have_left_memory() {
+    let mut cluster = Cluster::new(7, 3, |_| {});
+    cluster.crash(2);
+    for row in 0..30 {
+        cluster.commit(&machine::put(&row.to_string(), vec![row; 300 << 10]));
+    }
+    cluster.heal_and_compare();
+    assert_eq!(snapshots(&cluster), 0);
+}
