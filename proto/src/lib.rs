@@ -5,6 +5,9 @@
 
 pub mod checksum;
 pub mod id;
+pub mod limits;
+pub mod message;
 pub mod nvme;
 pub mod shard;
 pub mod ticket;
+pub mod tls;

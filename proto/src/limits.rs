@@ -1,0 +1,45 @@
+//! The limits and times that clients and metadata nodes agree on.
+
+use std::time::Duration;
+
+/// The version of the control protocol.
+pub const PROTOCOL_VERSION: u32 = 1;
+/// The longest hello, which is read before the sender is known.
+pub const MAX_HELLO_BYTES: usize = 4 << 10;
+/// The longest request. It must fit in one Raft entry.
+pub const MAX_REQUEST_BYTES: usize = 3 << 19;
+/// The longest response or Raft frame.
+pub const MAX_FRAME_BYTES: usize = 9 << 20;
+
+/// The longest name in a directory.
+pub const MAX_NAME_BYTES: usize = 255;
+/// The longest target of a symbolic link.
+pub const MAX_TARGET_BYTES: usize = 4095;
+/// The largest file: 1 PiB.
+pub const MAX_FILE_BYTES: u64 = 1 << 50;
+/// The longest stripe.
+pub const MAX_STRIPE_BYTES: u32 = 256 << 20;
+/// The most chunks in a stripe.
+pub const MAX_STRIPE_CHUNKS: usize = 1024;
+/// The most writes in one commit.
+pub const MAX_COMMIT_WRITES: usize = 4096;
+/// The most operations in one batch.
+pub const MAX_BATCH_OPERATIONS: usize = 1024;
+/// The most different files that one session has open.
+pub const MAX_OPEN_INODES: usize = 1 << 17;
+/// The most entries in one page of a listing.
+pub const MAX_LISTING_ENTRIES: u32 = 1024;
+/// The cursor of a directory's first entry. Those below it stand for `.` and `..`.
+pub const FIRST_CURSOR: u64 = 3;
+
+/// Inode numbers in one grant. Each range starts at a multiple of this.
+pub const INODE_RANGE: u64 = 1 << 16;
+/// Stripe ids in one grant. Each range starts at a multiple of this.
+pub const STRIPE_RANGE: u64 = 1 << 20;
+
+/// How long a leader keeps a session that it does not hear from.
+pub const SESSION_TERM: Duration = Duration::from_secs(30);
+/// How long a ticket lasts. The nodes' clocks must agree to within half of it.
+pub const TICKET_TERM: Duration = Duration::from_secs(300);
+/// How often a node reports to the cluster's leader.
+pub const REPORT_INTERVAL: Duration = Duration::from_secs(1);

@@ -1,0 +1,197 @@
+//! The protobuf messages in `schema/`, and what can be derived from one alone.
+
+use std::fmt;
+use std::str::FromStr;
+
+pub use generated::*;
+
+#[expect(missing_docs, reason = "generated from the schema")]
+mod generated {
+    include!(concat!(env!("OUT_DIR"), "/sluicefs.v1.rs"));
+}
+
+/// The bits of a mode, as Linux has them.
+pub mod mode {
+    /// The bits that hold the type.
+    pub const TYPE: u32 = 0o170_000;
+    /// A regular file.
+    pub const FILE: u32 = 0o100_000;
+    /// A directory.
+    pub const DIRECTORY: u32 = 0o040_000;
+    /// A symbolic link.
+    pub const SYMLINK: u32 = 0o120_000;
+    /// The bits that `chmod` sets.
+    pub const PERMISSIONS: u32 = 0o7777;
+    /// Set-user-id.
+    pub const SETUID: u32 = 0o4000;
+    /// Set-group-id.
+    pub const SETGID: u32 = 0o2000;
+    /// Only owners may remove entries.
+    pub const STICKY: u32 = 0o1000;
+    /// Access to read.
+    pub const READ: u32 = 4;
+    /// Access to write.
+    pub const WRITE: u32 = 2;
+    /// Access to execute or search.
+    pub const EXECUTE: u32 = 1;
+}
+
+impl Inode {
+    /// Whether it is a regular file.
+    pub fn is_file(&self) -> bool {
+        self.mode & mode::TYPE == mode::FILE
+    }
+
+    /// Whether it is a directory.
+    pub fn is_directory(&self) -> bool {
+        self.mode & mode::TYPE == mode::DIRECTORY
+    }
+
+    /// Whether it is a symbolic link.
+    pub fn is_symlink(&self) -> bool {
+        self.mode & mode::TYPE == mode::SYMLINK
+    }
+}
+
+impl Extent {
+    /// The file offset just past it.
+    pub fn end(&self) -> u64 {
+        self.offset.saturating_add(self.length.into())
+    }
+
+    /// The part of it that lies in `start..end`, if any.
+    pub fn clip(&self, start: u64, end: u64) -> Option<Self> {
+        let offset = start.max(self.offset);
+        let length = u32::try_from(end.min(self.end()).checked_sub(offset)?).ok()?;
+        let stripe_offset =
+            self.stripe_offset.checked_add((offset - self.offset).try_into().ok()?)?;
+        (length > 0).then_some(Self { offset, length, stripe: self.stripe, stripe_offset })
+    }
+}
+
+impl Chunk {
+    /// Whether the device at `place` in its set acknowledged its shard.
+    pub fn is_stored_on(&self, place: usize) -> bool {
+        place < u32::BITS as usize && self.stored_on >> place & 1 == 1
+    }
+}
+
+impl Protection {
+    /// The most copies of a chunk.
+    pub const MAX_COPIES: u32 = 3;
+
+    /// `count` full copies.
+    pub const fn copies(count: u32) -> Self {
+        Self { data_shards: 1, total_shards: count }
+    }
+
+    /// The fewest shards that a write must store: enough to lose one, if there is one to spare.
+    pub fn minimum_shards(self) -> u32 {
+        self.total_shards.min(self.data_shards.saturating_add(1))
+    }
+
+    /// Whether this version can store data that way.
+    pub fn is_supported(self) -> bool {
+        self.data_shards == 1 && (1..=Self::MAX_COPIES).contains(&self.total_shards)
+    }
+}
+
+impl fmt::Display for Protection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.data_shards {
+            1 => write!(f, "{}x", self.total_shards),
+            data => write!(f, "{data}+{}", self.total_shards.saturating_sub(data)),
+        }
+    }
+}
+
+impl FromStr for Protection {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text.contains('+') {
+            return Err("this version has no erasure coding; use 1x, 2x or 3x");
+        }
+        let count = text.trim().trim_end_matches(['x', 'X', '×']).trim_end().parse();
+        let protection = count.ok().map(Self::copies).filter(|copies| copies.is_supported());
+        protection.ok_or("give the number of copies: 1x, 2x or 3x")
+    }
+}
+
+impl Failure {
+    /// A failure whose code needs explaining.
+    pub fn new(code: Code, detail: impl Into<String>) -> Self {
+        Self { detail: detail.into(), ..code.into() }
+    }
+}
+
+impl From<Code> for Failure {
+    fn from(code: Code) -> Self {
+        Self { code: code.into(), ..Self::default() }
+    }
+}
+
+impl From<Code> for response::Answer {
+    fn from(code: Code) -> Self {
+        Self::Failure(code.into())
+    }
+}
+
+/// Lets a caller name the type of answer that it expects.
+macro_rules! answers {
+    ($($variant:ident($message:ident)),*) => {$(
+        impl TryFrom<response::Answer> for $message {
+            type Error = Failure;
+
+            fn try_from(answer: response::Answer) -> Result<Self, Failure> {
+                match answer {
+                    response::Answer::$variant(message) => Ok(message),
+                    response::Answer::Failure(failure) => Err(failure),
+                    _ => Err(Failure::new(Code::Unsupported, "the node gave another kind of answer")),
+                }
+            }
+        }
+    )*};
+}
+
+answers!(
+    Done(Done),
+    Cluster(Cluster),
+    Filesystem(Filesystem),
+    Session(Session),
+    Renewal(Renewal),
+    Outcomes(Outcomes),
+    Inode(Inode),
+    Map(FileMap),
+    Listing(Listing),
+    Summary(Summary),
+    Garbage(Garbage),
+    Verdicts(Verdicts)
+);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn protection_is_read_as_people_write_it() {
+        for text in ["3x", "3X", " 3 x ", "3", "3×"] {
+            assert_eq!(text.parse(), Ok(Protection::copies(3)), "{text}");
+        }
+        for text in ["", "x", "0x", "4x", "-1x", "three", "2+1"] {
+            assert!(text.parse::<Protection>().is_err(), "{text}");
+        }
+        assert_eq!([1, 2, 3].map(|n| Protection::copies(n).minimum_shards()), [1, 2, 2]);
+    }
+
+    #[test]
+    fn clipping_an_extent_moves_its_place_in_the_stripe() {
+        let extent = Extent { offset: 100, length: 50, stripe: 7, stripe_offset: 10 };
+        assert_eq!(extent.clip(0, u64::MAX), Some(extent));
+        assert_eq!(
+            extent.clip(120, 130),
+            Some(Extent { offset: 120, length: 10, stripe: 7, stripe_offset: 30 })
+        );
+        assert_eq!([extent.clip(0, 100), extent.clip(150, 200), extent.clip(160, 200)], [None; 3]);
+    }
+}

@@ -1,0 +1,97 @@
+//! The TLS settings of the control connection: TLS 1.3, trusting the cluster's own CA alone.
+
+use std::sync::Arc;
+
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::server::WebPkiClientVerifier;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+
+/// The name in every node's certificate. Whoever holds a certificate from the CA is a node.
+pub const NODE_NAME: &str = "node.sluicefs";
+
+/// A certificate or key that can't be used.
+#[derive(Debug, thiserror::Error)]
+#[error("the {what} is unusable ({cause}); it must be PEM, as `sluicefs dev` writes it")]
+pub struct TlsError {
+    what: &'static str,
+    cause: String,
+}
+
+/// A node's certificate and private key, as PEM.
+#[derive(Clone)]
+pub struct Identity {
+    /// Signed by the cluster's CA, for [`NODE_NAME`].
+    pub certificate: String,
+    /// A secret.
+    pub key: String,
+}
+
+fn unusable<E: ToString>(what: &'static str) -> impl Fn(E) -> TlsError {
+    move |cause| TlsError { what, cause: cause.to_string() }
+}
+
+#[expect(deprecated, reason = "it lacks post-quantum key exchange, but needs only a C compiler")]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+/// Pasting into a config file often indents PEM, which its parser does not allow.
+fn unindent(pem: &str) -> Vec<u8> {
+    pem.lines().flat_map(|line| line.trim().bytes().chain([b'\n'])).collect()
+}
+
+fn roots(ca: &str) -> Result<Arc<RootCertStore>, TlsError> {
+    const WHAT: &str = "CA certificate";
+    let mut roots = RootCertStore::empty();
+    let ca = CertificateDer::from_pem_slice(&unindent(ca)).map_err(unusable(WHAT))?;
+    roots.add(ca).map_err(unusable(WHAT))?;
+    Ok(Arc::new(roots))
+}
+
+impl Identity {
+    fn parse(&self) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>), TlsError> {
+        let certificate = CertificateDer::from_pem_slice(&unindent(&self.certificate));
+        let key = PrivateKeyDer::from_pem_slice(&unindent(&self.key));
+        Ok((
+            vec![certificate.map_err(unusable("node certificate"))?],
+            key.map_err(unusable("node key"))?,
+        ))
+    }
+}
+
+/// The name to expect of the node at the other end.
+pub fn node_name() -> ServerName<'static> {
+    ServerName::try_from(NODE_NAME).expect("it is a valid DNS name")
+}
+
+/// For connecting to nodes: as another node with `identity`, or as a client without.
+pub fn client_config(ca: &str, identity: Option<&Identity>) -> Result<Arc<ClientConfig>, TlsError> {
+    let builder = ClientConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&rustls::version::TLS13])
+        .expect("ring has TLS 1.3")
+        .with_root_certificates(roots(ca)?);
+    Ok(Arc::new(match identity.map(Identity::parse).transpose()? {
+        Some((chain, key)) => {
+            builder.with_client_auth_cert(chain, key).map_err(unusable("node key"))?
+        }
+        None => builder.with_no_client_auth(),
+    }))
+}
+
+/// For a node's listener. A certificate is optional, but one that is shown must be the CA's.
+pub fn server_config(ca: &str, identity: &Identity) -> Result<Arc<ServerConfig>, TlsError> {
+    let verifier = WebPkiClientVerifier::builder_with_provider(roots(ca)?, provider())
+        .allow_unauthenticated()
+        .build()
+        .map_err(unusable("CA certificate"))?;
+    let (chain, key) = identity.parse()?;
+    let config = ServerConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&rustls::version::TLS13])
+        .expect("ring has TLS 1.3")
+        .with_client_cert_verifier(verifier)
+        .with_single_cert(chain, key)
+        .map_err(unusable("node key"))?;
+    Ok(Arc::new(config))
+}
