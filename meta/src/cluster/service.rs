@@ -1,0 +1,85 @@
+//! The cluster leader's service: it hears nodes' reports, and says who is up.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use prost::Message;
+use sluicefs_proto::limits::REPORT_INTERVAL;
+use sluicefs_proto::message::cluster_command::Change;
+use sluicefs_proto::message::request::Ask;
+use sluicefs_proto::message::response::Answer;
+use sluicefs_proto::message::{
+    Cluster, ClusterCommand, Code, Done, Node, NodeReport, NodeStatus, Presence,
+};
+use sluicefs_raft::Result;
+
+use super::{filesystems, nodes};
+use crate::refusal::Checked;
+use crate::service::{Plan, Sender, Service, View, nodes_only, wrong_group};
+use crate::table::Table;
+
+/// A node is down after this long without a report.
+const SILENCE: Duration = REPORT_INTERVAL.saturating_mul(3);
+
+#[derive(Default)]
+pub struct ClusterService {
+    /// Each node's last report, and when in this term it came.
+    reports: BTreeMap<u64, (Duration, NodeReport)>,
+}
+
+impl ClusterService {
+    fn status(&self, view: &View, node: Node) -> NodeStatus {
+        // A node is up only once its stored addresses are the ones that it listens on.
+        let last = self.reports.get(&node.id).filter(|(_, last)| last.node.as_ref() == Some(&node));
+        let presence = match last {
+            Some((heard, _)) if view.tenure - *heard <= SILENCE => Presence::Up,
+            None if view.tenure <= SILENCE => Presence::Unknown,
+            _ => Presence::Down,
+        };
+        let loads = last.map(|(_, report)| report.loads.clone()).unwrap_or_default();
+        NodeStatus { node: Some(node), presence: presence.into(), loads }
+    }
+}
+
+fn propose(change: Change) -> Plan {
+    Plan::Propose(ClusterCommand { change: Some(change) }.encode_to_vec())
+}
+
+impl Service for ClusterService {
+    fn begin_term(&mut self) {
+        self.reports.clear();
+    }
+
+    fn plan(&mut self, view: &View, sender: Sender, ask: Ask) -> Checked<Plan> {
+        match ask {
+            Ask::GetCluster(_) => Ok(Plan::Read(ask)),
+            Ask::CreateFilesystem(create) => Ok(propose(Change::CreateFilesystem(create))),
+            Ask::NodeReport(report) => {
+                nodes_only(sender)?;
+                let node = report.node.clone().ok_or(Code::Invalid)?;
+                self.reports.insert(node.id, (view.tenure, report));
+                if view.rows.read(&nodes().number(node.id))?.as_ref() == Some(&node) {
+                    Ok(Plan::Answer(Answer::Done(Done {})))
+                } else {
+                    Ok(propose(Change::RegisterNode(node)))
+                }
+            }
+            _ => Err(wrong_group()),
+        }
+    }
+
+    fn read(&mut self, view: &View, _: Ask) -> Checked<Answer> {
+        let nodes = view.rows.list(&nodes().all(), usize::MAX)?;
+        let mut filesystems = view.rows.list(&filesystems().all(), usize::MAX)?;
+        filesystems.iter_mut().for_each(|filesystem| filesystem.first_sets.clear());
+        Ok(Answer::Cluster(Cluster {
+            leader: view.leader.0,
+            nodes: nodes.into_iter().map(|node| self.status(view, node)).collect(),
+            filesystems,
+        }))
+    }
+
+    fn chores(&mut self, _: &View) -> Result<Vec<Vec<u8>>> {
+        Ok(Vec::new())
+    }
+}

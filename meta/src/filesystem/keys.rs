@@ -1,0 +1,105 @@
+//! Where each record of a filesystem lives. A function that returns the start of a key says what
+//! follows it. `docs/metadata.md` has the same as a table.
+
+use sluicefs_proto::message::{
+    Entry, Extent, FilesystemHeader, Inode, Orphan, Outcomes, Pointer, Session, SetState, Stripe,
+    Usage,
+};
+
+use crate::table::{Key, TREE_SPACE};
+
+pub fn header() -> Key<FilesystemHeader> {
+    Key::new(b'f')
+}
+
+/// Everything of one inode is adjacent, so a filesystem can be split by inode number.
+fn of_inode<V>(inode: u64, kind: u8) -> Key<V> {
+    Key::new(TREE_SPACE).number(inode).tag(kind)
+}
+
+pub fn inode(id: u64) -> Key<Inode> {
+    of_inode(id, b'a')
+}
+
+pub fn entry(directory: u64, name: &[u8]) -> Key<Entry> {
+    of_inode(directory, b'n').bytes(name)
+}
+
+/// Then the cursor.
+pub fn listing(directory: u64) -> Key<Entry> {
+    of_inode(directory, b'l')
+}
+
+/// Then the extent's end, so that a forward scan finds the one that holds an offset.
+pub fn extents(file: u64) -> Key<Extent> {
+    of_inode(file, b'x')
+}
+
+pub fn tree_usage(directory: u64) -> Key<Usage> {
+    of_inode(directory, b'u')
+}
+
+/// Then the uid.
+pub fn owner_usage() -> Key<Usage> {
+    Key::new(b'u')
+}
+
+/// Then the stripe's id.
+pub fn stripes() -> Key<Stripe> {
+    Key::new(b't')
+}
+
+/// Stripes that nothing refers to, whose shards may still exist. Then the stripe's id.
+pub fn dead_stripes() -> Key<Stripe> {
+    Key::new(b'd')
+}
+
+/// One row for each extent of the stripe, live or in history. Then the extent's inode, end and
+/// epoch of birth.
+pub fn references(stripe: u64) -> Key<()> {
+    Key::new(b'r').number(stripe)
+}
+
+/// Then the set's id.
+pub fn sets() -> Key<SetState> {
+    Key::new(b'p')
+}
+
+/// The stripes with a chunk on the set. Then the stripe's id.
+pub fn set_stripes(set: u32) -> Key<()> {
+    Key::new(b'q').number(set.into())
+}
+
+/// Then the session's id.
+pub fn sessions() -> Key<Session> {
+    Key::new(b's')
+}
+
+pub fn session_by_nonce(nonce: u64) -> Key<Pointer> {
+    Key::new(b'n').number(nonce)
+}
+
+/// The session that may still commit stripes of the range that starts at `first`.
+pub fn range_holder(first: u64) -> Key<Pointer> {
+    Key::new(b'g').number(first)
+}
+
+/// What the session's unsettled batches returned. Then the sequence number.
+pub fn replies(session: u64) -> Key<Outcomes> {
+    Key::new(b'y').number(session)
+}
+
+/// Orphans in the order that they were made. Then that log index, and the inode.
+pub fn orphans() -> Key<Orphan> {
+    Key::new(b'o')
+}
+
+/// The orphans that a session holds. Then the inode.
+pub fn session_claims(session: u64) -> Key<Orphan> {
+    Key::new(b'c').number(session)
+}
+
+/// The sessions that hold an orphan. Then the session.
+pub fn inode_claims(inode: u64) -> Key<()> {
+    Key::new(b'k').number(inode)
+}

@@ -1,0 +1,163 @@
+//! A filesystem group's state machine. `keys` lists its records.
+//!
+//! There is no rollback: each operation makes all its checks before its first change.
+
+mod access;
+mod attributes;
+pub mod audit;
+mod edit;
+mod extents;
+mod keys;
+mod names;
+mod orphans;
+mod query;
+mod service;
+mod sessions;
+mod stripes;
+#[cfg(test)]
+mod tests;
+mod usage;
+
+use sluicefs_proto::id::InodeId;
+use sluicefs_proto::limits::{FIRST_CURSOR, INODE_RANGE, MAX_BATCH_OPERATIONS, STRIPE_RANGE};
+use sluicefs_proto::message::filesystem_command::Change;
+use sluicefs_proto::message::operation::Kind;
+use sluicefs_proto::message::response::Answer;
+use sluicefs_proto::message::{
+    Batch, Code, Done, Filesystem, FilesystemCommand, FilesystemHeader, Inode, Operation, Outcome,
+    Outcomes, Session, SetState, Upkeep, mode,
+};
+use sluicefs_raft::{Result, RowsMut};
+
+use self::edit::Edit;
+pub use self::service::FilesystemService;
+use crate::refusal::{
+    Checked, FIRST_FEATURE_LEVEL, check_feature_level, into_answer, require, settle,
+};
+use crate::service::{decode_command, encode_answer, wrong_group};
+use crate::table::{Table, Writer};
+
+pub fn apply(rows: &mut dyn RowsMut, index: u64, command: &[u8]) -> Result<Vec<u8>> {
+    let FilesystemCommand { unix_ns, change } = decode_command(index, command)?;
+    let answer = match (rows.read(&keys::header())?, change) {
+        (None, Some(Change::Found(record))) => {
+            found(rows, &record, unix_ns)?;
+            Answer::Done(Done {})
+        }
+        (None, _) => Code::Busy.into(),
+        (Some(header), change) => {
+            check_feature_level(header.feature_level)?;
+            let mut edit = Edit::new(rows, header, index, unix_ns);
+            let answer = into_answer(apply_change(&mut edit, change))?;
+            edit.finish()?;
+            answer
+        }
+    };
+    Ok(encode_answer(answer))
+}
+
+fn found(rows: &mut dyn RowsMut, record: &Filesystem, now_ns: i64) -> Result<()> {
+    let header = FilesystemHeader {
+        feature_level: FIRST_FEATURE_LEVEL,
+        protection: record.protection,
+        quota_bytes: record.quota_bytes,
+        epoch: 1,
+        next_inode: INODE_RANGE,
+        next_stripe: STRIPE_RANGE,
+        generation: 1,
+        ..FilesystemHeader::default()
+    };
+    let root = Inode {
+        id: InodeId::ROOT.0,
+        mode: mode::DIRECTORY | 0o755,
+        uid: record.root_uid,
+        gid: record.root_gid,
+        links: 2,
+        atime_ns: now_ns,
+        mtime_ns: now_ns,
+        ctime_ns: now_ns,
+        parent: InodeId::ROOT.0,
+        last_cursor: FIRST_CURSOR - 1,
+        ..Inode::default()
+    };
+    let mut writer = Writer::new(rows, header.epoch, header.snapshot_epoch);
+    writer.put(&keys::header(), &header)?;
+    writer.put(&keys::inode(root.id), &root)?;
+    record.first_sets.iter().try_for_each(|set| {
+        let state = SetState { set: Some(set.clone()), ..SetState::default() };
+        writer.put(&keys::sets().number(set.id.into()), &state)
+    })
+}
+
+fn apply_change(edit: &mut Edit, change: Option<Change>) -> Checked<Answer> {
+    match change.ok_or_else(wrong_group)? {
+        Change::Found(_) => {}
+        Change::OpenSession(open) => return Ok(Answer::Session(sessions::open(edit, open.nonce)?)),
+        Change::ExpireSession(id) => {
+            if let Some(session) = edit.rows().read(&keys::sessions().number(id))? {
+                sessions::end(edit, &session)?;
+            }
+        }
+        Change::Batch(batch) => return apply_batch(edit, batch).map(Answer::Outcomes),
+        Change::Upkeep(Upkeep { reap, forget }) => {
+            for stripe in forget {
+                edit.writer.delete(&keys::dead_stripes().number(stripe))?;
+            }
+            if reap {
+                orphans::reap(edit)?;
+            }
+        }
+    }
+    Ok(Answer::Done(Done {}))
+}
+
+fn apply_batch(edit: &mut Edit, batch: Batch) -> Checked<Outcomes> {
+    require(batch.operations.len() <= MAX_BATCH_OPERATIONS, Code::Invalid)?;
+    let session_key = keys::sessions().number(batch.session);
+    let mut session = edit.rows().read(&session_key)?.ok_or(Code::SessionExpired)?;
+    require(batch.sequence >= session.settled_below, Code::Fenced)?;
+    let reply_key = keys::replies(session.id).number(batch.sequence);
+    if let Some(earlier) = edit.rows().read(&reply_key)? {
+        return Ok(earlier);
+    }
+    sessions::advance(edit, &mut session, batch.settled_below, batch.stripe_floor)?;
+
+    let closes = |operation: &Operation| matches!(operation.kind, Some(Kind::CloseSession(_)));
+    let closing = batch.operations.iter().any(closes);
+    let mut outcomes = Outcomes::default();
+    for operation in batch.operations {
+        let outcome = settle(apply_operation(edit, &mut session, operation))?;
+        let refused = |failure| Outcome { failure: Some(failure), ..Outcome::default() };
+        outcomes.outcomes.push(outcome.unwrap_or_else(refused));
+    }
+    if closing {
+        sessions::end(edit, &session)?;
+    } else {
+        edit.writer.put(&session_key, &session)?;
+        edit.writer.put(&reply_key, &outcomes)?;
+    }
+    Ok(outcomes)
+}
+
+fn apply_operation(
+    edit: &mut Edit,
+    session: &mut Session,
+    operation: Operation,
+) -> Checked<Outcome> {
+    let caller = &operation.caller.ok_or(Code::Invalid)?;
+    let mut outcome = Outcome::default();
+    match operation.kind.ok_or(Code::Unsupported)? {
+        Kind::Create(create) => outcome.inodes.push(names::create(edit, caller, session, create)?),
+        Kind::Remove(remove) => names::remove(edit, caller, &remove)?,
+        Kind::Rename(rename) => names::rename(edit, caller, rename)?,
+        Kind::SetAttributes(set) => outcome.inodes.push(attributes::set(edit, caller, &set)?),
+        Kind::Commit(commit) => outcome.inodes = extents::commit(edit, caller, session, commit)?,
+        Kind::Grant(grant) => {
+            sessions::grant(edit, session, grant)?;
+            outcome.session = Some(session.clone());
+        }
+        Kind::Claim(claim) => outcome.claimed = orphans::claim(edit, session, claim)?,
+        Kind::CloseSession(_) => {}
+    }
+    Ok(outcome)
+}

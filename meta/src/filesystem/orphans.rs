@@ -1,0 +1,100 @@
+//! Inodes that have lost their last name, and may still be open somewhere.
+//!
+//! Opens leave no record. Instead each session says, after orphans have appeared, which inodes it
+//! has open. An orphan is freed once every session has said so since it was made, and none has it.
+
+use sluicefs_proto::limits::MAX_OPEN_INODES;
+use sluicefs_proto::message::{Claim, Code, Inode, Orphan, Session};
+use sluicefs_raft::{Result, Rows};
+
+use super::edit::Edit;
+use super::usage::Delta;
+use super::{extents, keys};
+use crate::refusal::{Checked, require};
+use crate::table::{Key, Span, Table};
+
+/// The most orphans and extents that one entry frees, so that it delays other calls little.
+const REAP_RECORDS: usize = 1024;
+
+fn queue_key(orphan: &Orphan) -> Key<Orphan> {
+    keys::orphans().number(orphan.orphaned_at).number(orphan.inode)
+}
+
+/// Makes an orphan of an inode whose last name has gone. The caller saves it.
+pub fn abandon(edit: &mut Edit, inode: &mut Inode) -> Result<()> {
+    edit.ledger.leave_tree(inode);
+    inode.orphaned_at = edit.index;
+    edit.header.newest_orphan = edit.index;
+    let orphan = Orphan { inode: inode.id, orphaned_at: edit.index };
+    edit.writer.put(&queue_key(&orphan), &orphan)
+}
+
+/// Returns the orphans that the session now holds.
+pub fn claim(edit: &mut Edit, session: &mut Session, mut op: Claim) -> Checked<Vec<u64>> {
+    require(op.open.len() <= MAX_OPEN_INODES && op.passed < edit.index, Code::Invalid)?;
+    // A claim that a later one overtook knows nothing of files opened since.
+    require(op.passed >= session.passed, Code::Fenced)?;
+    op.open.sort_unstable();
+    op.open.dedup();
+    let mut held = Vec::new();
+    for inode in op.open {
+        if let Some(Inode { orphaned_at: orphaned_at @ 1.., .. }) =
+            edit.rows().read(&keys::inode(inode))?
+        {
+            held.push(Orphan { inode, orphaned_at });
+        }
+    }
+    replace_claims(edit, session.id, &held)?;
+    session.passed = op.passed;
+    Ok(held.iter().map(|orphan| orphan.inode).collect())
+}
+
+/// `held` is sorted by inode. An orphan stands in the queue only while nobody holds it.
+pub fn replace_claims(edit: &mut Edit, session: u64, held: &[Orphan]) -> Result<()> {
+    let before = edit.rows().list(&keys::session_claims(session).all(), usize::MAX)?;
+    let lacks = |orphans: &[Orphan], orphan: &Orphan| {
+        orphans.binary_search_by_key(&orphan.inode, |other| other.inode).is_err()
+    };
+    for orphan in held.iter().filter(|orphan| lacks(&before, orphan)) {
+        edit.writer.put(&keys::session_claims(session).number(orphan.inode), orphan)?;
+        edit.writer.put(&keys::inode_claims(orphan.inode).number(session), &())?;
+        edit.writer.delete(&queue_key(orphan))?;
+    }
+    for orphan in before.iter().filter(|orphan| lacks(held, orphan)) {
+        edit.writer.delete(&keys::session_claims(session).number(orphan.inode))?;
+        edit.writer.delete(&keys::inode_claims(orphan.inode).number(session))?;
+        if !edit.rows().any(&keys::inode_claims(orphan.inode).all())? {
+            edit.writer.put(&queue_key(orphan), orphan)?;
+        }
+    }
+    Ok(())
+}
+
+/// The part of the queue that every session has passed.
+pub fn reapable(rows: &dyn Rows) -> Result<Span<Orphan>> {
+    let sessions = rows.list(&keys::sessions().all(), usize::MAX)?;
+    let passed = sessions.iter().map(|session| session.passed).min();
+    Ok(passed.map_or_else(|| keys::orphans().all(), |passed| keys::orphans().below(passed + 1)))
+}
+
+pub fn reap(edit: &mut Edit) -> Result<()> {
+    let mut budget = REAP_RECORDS;
+    for orphan in edit.rows().list(&reapable(edit.rows())?, REAP_RECORDS)? {
+        // The inode goes first, so that a half-freed file can't be read as one with holes.
+        if let Some(inode) = edit.rows().read(&keys::inode(orphan.inode))? {
+            edit.ledger.charge(&inode, -Delta::of(&inode));
+            edit.writer.delete(&keys::inode(inode.id))?;
+        }
+        let found = edit.rows().list_stored(&keys::extents(orphan.inode).all(), budget)?;
+        found.iter().try_for_each(|extent| extents::remove(edit, orphan.inode, extent))?;
+        if found.len() == budget {
+            break;
+        }
+        edit.writer.delete(&queue_key(&orphan))?;
+        budget -= found.len() + 1;
+        if budget == 0 {
+            break;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,96 @@
+//! Sessions, and the ranges of ids that they hold.
+
+use sluicefs_proto::id::PARTITION_BITS;
+use sluicefs_proto::limits::{INODE_RANGE, STRIPE_RANGE};
+use sluicefs_proto::message::{Code, Failure, FilesystemHeader, Grant, Pointer, Session};
+use sluicefs_raft::{Result, Rows};
+
+use super::edit::Edit;
+use super::{keys, orphans};
+use crate::refusal::Checked;
+use crate::table::Table;
+
+/// A grant beyond this many ranges of one kind takes the oldest away.
+const MAX_RANGES: usize = 4;
+const ID_LIMIT: u64 = 1 << (u64::BITS - PARTITION_BITS);
+
+pub fn open(edit: &mut Edit, nonce: u64) -> Checked<Session> {
+    if let Some(Pointer { id }) = edit.rows().read(&keys::session_by_nonce(nonce))? {
+        return Ok(edit.rows().read_linked(&keys::sessions().number(id))?);
+    }
+    let mut session = Session { id: edit.index, nonce, passed: edit.index, ..Session::default() };
+    grant(edit, &mut session, Grant { inodes: true, stripes: true })?;
+    edit.writer.put(&keys::session_by_nonce(nonce), &Pointer { id: session.id })?;
+    edit.writer.put(&keys::sessions().number(session.id), &session)?;
+    Ok(session)
+}
+
+pub fn grant(edit: &mut Edit, session: &mut Session, grant: Grant) -> Checked<()> {
+    let FilesystemHeader { next_inode, next_stripe, .. } = edit.header;
+    if next_inode.max(next_stripe) >= ID_LIMIT {
+        return Err(Failure::new(Code::Invalid, "the filesystem has used all its ids").into());
+    }
+    if grant.inodes {
+        edit.header.next_inode += INODE_RANGE;
+        session.inode_ranges.push(next_inode);
+        if session.inode_ranges.len() > MAX_RANGES {
+            session.inode_ranges.remove(0);
+        }
+    }
+    if grant.stripes {
+        edit.header.next_stripe += STRIPE_RANGE;
+        edit.writer.put(&keys::range_holder(next_stripe), &Pointer { id: session.id })?;
+        session.stripe_ranges.push(next_stripe);
+        if session.stripe_ranges.len() > MAX_RANGES {
+            edit.writer.delete(&keys::range_holder(session.stripe_ranges.remove(0)))?;
+        }
+    }
+    Ok(())
+}
+
+/// Takes the client's word on what it will never send again.
+pub fn advance(
+    edit: &mut Edit,
+    session: &mut Session,
+    settled_below: u64,
+    stripe_floor: u64,
+) -> Result<()> {
+    if settled_below > session.settled_below {
+        session.settled_below = settled_below;
+        edit.writer.delete_all(&keys::replies(session.id).below(settled_below))?;
+    }
+    session.stripe_floor = session.stripe_floor.max(stripe_floor);
+    let floor = session.stripe_floor;
+    let mut spent = session.stripe_ranges.extract_if(.., |first| *first + STRIPE_RANGE <= floor);
+    spent.try_for_each(|first| edit.writer.delete(&keys::range_holder(first)))
+}
+
+/// Fences the session's ids and lets go of its orphans.
+pub fn end(edit: &mut Edit, session: &Session) -> Result<()> {
+    orphans::replace_claims(edit, session.id, &[])?;
+    for &first in &session.stripe_ranges {
+        edit.writer.delete(&keys::range_holder(first))?;
+    }
+    edit.writer.delete_all(&keys::replies(session.id).all())?;
+    edit.writer.delete(&keys::session_by_nonce(session.nonce))?;
+    edit.writer.delete(&keys::sessions().number(session.id))
+}
+
+pub fn holds_inode(session: &Session, inode: u64) -> bool {
+    session.inode_ranges.contains(&(inode - inode % INODE_RANGE))
+}
+
+pub fn may_commit(session: &Session, stripe: u64) -> bool {
+    stripe >= session.stripe_floor
+        && session.stripe_ranges.contains(&(stripe - stripe % STRIPE_RANGE))
+}
+
+/// Whether no session can commit the stripe, now or later.
+pub fn is_fenced(rows: &dyn Rows, header: &FilesystemHeader, stripe: u64) -> Result<bool> {
+    match rows.read(&keys::range_holder(stripe - stripe % STRIPE_RANGE))? {
+        Some(Pointer { id }) => {
+            Ok(!may_commit(&rows.read_linked(&keys::sessions().number(id))?, stripe))
+        }
+        None => Ok(stripe < header.next_stripe),
+    }
+}

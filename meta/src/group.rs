@@ -1,0 +1,299 @@
+//! One member of one group: a Raft replica and the service in front of it, with no I/O.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sluicefs_proto::id::NodeId;
+use sluicefs_proto::message::request::Ask;
+use sluicefs_proto::message::response::Answer;
+use sluicefs_proto::message::{Code, Failure, Filesystem};
+use sluicefs_proto::ticket::TicketKey;
+use sluicefs_raft::{
+    Apply, Log, LogWrite, Members, Refusal, Replica, ReplicaConfig, Result, Rows, StateFiles, TICK,
+};
+
+use crate::refusal::{into_answer, settle};
+use crate::service::{CHORE_INTERVAL, Plan, Sender, Service, View, decode_answer};
+use crate::{cluster, filesystem};
+
+/// A group's first voter stands at these ticks after it starts, if it knows no leader, so that a
+/// new group needn't wait out an election timeout.
+const EARLY_CAMPAIGN_TICKS: [u64; 3] = [1, 3, 6];
+
+/// Which group to open.
+pub enum Role {
+    /// The cluster's. `founders` is given only to bootstrap empty storage.
+    Cluster {
+        /// The members that a new cluster starts with.
+        founders: Option<Members>,
+    },
+    /// A filesystem's.
+    Filesystem {
+        /// From [`Output::Host`].
+        record: Box<Filesystem>,
+        /// Signs its sessions' tickets.
+        ticket_key: TicketKey,
+    },
+}
+
+/// What a [`Group`] needs its host to do.
+pub enum Output {
+    /// Pass this to the same group on another node, if that is possible.
+    Send {
+        /// The node.
+        to: NodeId,
+        /// For its [`Group::handle_message`].
+        message: Vec<u8>,
+    },
+    /// Write this to the group's log, in order, and then call [`Group::handle_persisted`].
+    Persist(LogWrite),
+    /// Answer a request.
+    Answer {
+        /// As given to [`Group::handle_request`].
+        token: u64,
+        /// The answer.
+        answer: Answer,
+    },
+    /// Open this filesystem's group on this node. Said once for each, after every start.
+    Host(Filesystem),
+}
+
+enum Waiting {
+    Chore,
+    Proposal { token: u64 },
+    Read { token: u64, ask: Ask },
+}
+
+/// One member of one group. Give it inputs, then call [`drive`](Self::drive). An error is fatal.
+pub struct Group {
+    node: NodeId,
+    replica: Replica,
+    service: Box<dyn Service>,
+    addresses: Arc<BTreeMap<NodeId, SocketAddr>>,
+    /// In the cluster group: finds the filesystems that this node must host.
+    watch: Option<cluster::Watch>,
+    waiting: BTreeMap<u64, Waiting>,
+    last_waiting: u64,
+    outputs: Vec<Output>,
+    ticks: u64,
+    /// The last term that this member led, and for how long it has.
+    term: u64,
+    tenure: Duration,
+}
+
+impl Group {
+    /// Opens the member from its storage. `addresses` lets it point clients to the leader.
+    pub fn open(
+        mut config: ReplicaConfig,
+        role: Role,
+        addresses: Arc<BTreeMap<NodeId, SocketAddr>>,
+        log: Arc<dyn Log>,
+        state: Box<dyn StateFiles>,
+    ) -> Result<Self> {
+        let node = config.node;
+        let (apply, founders, watch, service): (Apply, _, _, Box<dyn Service>) = match role {
+            Role::Cluster { founders } => {
+                let watch = Some(cluster::Watch::new(node));
+                (cluster::apply, founders, watch, Box::<cluster::ClusterService>::default())
+            }
+            Role::Filesystem { record, ticket_key } => {
+                // Nobody watches a follower's state, so it may learn of commits a heartbeat late.
+                config.announce_commits = false;
+                let voters = record.voters.iter().copied().map(NodeId).collect();
+                let founders = Some(Members { voters, learners: Vec::new() });
+                let service = filesystem::FilesystemService::new(*record, ticket_key);
+                (filesystem::apply, founders, None, Box::new(service))
+            }
+        };
+        Ok(Self {
+            node,
+            replica: Replica::open(config, log, state, apply, founders)?,
+            service,
+            addresses,
+            watch,
+            waiting: BTreeMap::new(),
+            last_waiting: 0,
+            outputs: Vec::new(),
+            ticks: 0,
+            term: 0,
+            tenure: Duration::ZERO,
+        })
+    }
+
+    /// The replica, to look at.
+    pub fn replica(&self) -> &Replica {
+        &self.replica
+    }
+
+    /// Takes a request, which gets exactly one [`Output::Answer`]. `now` is Unix time.
+    pub fn handle_request(
+        &mut self,
+        now: Duration,
+        token: u64,
+        sender: Sender,
+        ask: Ask,
+    ) -> Result<()> {
+        if !self.leads(now)? {
+            self.refuse(token, Refusal::NotLeader(self.replica.leader()));
+            return Ok(());
+        }
+        let plan = self.serve(now, |service, view| settle(service.plan(view, sender, ask)))?;
+        let accepted = match plan.unwrap_or_else(|failure| Plan::Answer(Answer::Failure(failure))) {
+            Plan::Answer(answer) => {
+                self.outputs.push(Output::Answer { token, answer });
+                Ok(())
+            }
+            Plan::Propose(command) => {
+                self.wait(Waiting::Proposal { token }, |replica, id| replica.propose(id, command))
+            }
+            Plan::Read(ask) => self.wait(Waiting::Read { token, ask }, Replica::read),
+        };
+        if let Err(refusal) = accepted {
+            self.refuse(token, refusal);
+        }
+        Ok(())
+    }
+
+    /// Takes what an authenticated node's [`Output::Send`] carried.
+    pub fn handle_message(&mut self, from: NodeId, message: &[u8]) -> Result<()> {
+        self.replica.handle_message(from, message)
+    }
+
+    /// Notes that messages to `peer` are being lost.
+    pub fn handle_unreachable(&mut self, peer: NodeId) {
+        self.replica.handle_unreachable(peer);
+    }
+
+    /// Notes that every [`Output::Persist`] up to `number` is durable.
+    pub fn handle_persisted(&mut self, number: u64) {
+        self.replica.handle_persisted(number);
+    }
+
+    /// Call at each [`TICK`]. Ticks missed in a pause must not be made up.
+    pub fn handle_tick(&mut self, now: Duration) -> Result<()> {
+        self.ticks += 1;
+        self.replica.tick();
+        if EARLY_CAMPAIGN_TICKS.contains(&self.ticks)
+            && self.replica.leader().is_none()
+            && self.replica.members().voters.iter().min() == Some(&self.node)
+        {
+            self.replica.campaign();
+        }
+        if self.leads(now)? {
+            self.tenure += TICK;
+            if self.tenure.as_millis().is_multiple_of(CHORE_INTERVAL.as_millis()) {
+                self.do_chores(now)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Does the work that the inputs so far allow, and appends what the host must do.
+    pub fn drive(&mut self, now: Duration, outputs: &mut Vec<Output>) -> Result<()> {
+        let mut events = Vec::new();
+        self.leads(now)?;
+        self.replica.drive(&mut events)?;
+        for event in events {
+            self.handle_event(now, event)?;
+        }
+        if let Some(watch) = &mut self.watch {
+            let index = self.replica.applied_index();
+            let found = self.replica.with_rows(|rows| watch.new_filesystems(rows, index))?;
+            self.outputs.extend(found.into_iter().map(Output::Host));
+        }
+        outputs.append(&mut self.outputs);
+        Ok(())
+    }
+
+    /// Makes the applied state durable, so that the next start has no log to replay.
+    pub fn checkpoint(&mut self) -> Result<()> {
+        self.replica.checkpoint()
+    }
+
+    fn handle_event(&mut self, now: Duration, event: sluicefs_raft::Output) -> Result<()> {
+        use sluicefs_raft::Output as Event;
+        match event {
+            Event::Send { to, message } => self.outputs.push(Output::Send { to, message }),
+            Event::Persist(write) => self.outputs.push(Output::Persist(write)),
+            Event::Applied { token: id, reply } => {
+                if let Some(Waiting::Proposal { token }) = self.waiting.remove(&id) {
+                    self.outputs.push(Output::Answer { token, answer: decode_answer(&reply) });
+                }
+            }
+            Event::Readable { token: id } => {
+                if let Some(Waiting::Read { token, ask }) = self.waiting.remove(&id) {
+                    let answer =
+                        self.serve(now, |service, view| into_answer(service.read(view, ask)))?;
+                    self.outputs.push(Output::Answer { token, answer });
+                }
+            }
+            Event::Aborted { token: id } => {
+                if let Some(Waiting::Proposal { token } | Waiting::Read { token, .. }) =
+                    self.waiting.remove(&id)
+                {
+                    self.refuse(token, Refusal::NotLeader(self.replica.leader()));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether this member leads. The first call in a term starts the service afresh.
+    fn leads(&mut self, now: Duration) -> Result<bool> {
+        let leads = self.replica.is_leader();
+        if leads && self.term != self.replica.term() {
+            self.term = self.replica.term();
+            self.tenure = Duration::ZERO;
+            self.service.begin_term();
+            self.do_chores(now)?;
+        }
+        Ok(leads)
+    }
+
+    fn do_chores(&mut self, now: Duration) -> Result<()> {
+        for command in self.serve(now, |service, view| service.chores(view))? {
+            // A chore that is refused comes up again.
+            let _ = self.wait(Waiting::Chore, |replica, id| replica.propose(id, command));
+        }
+        Ok(())
+    }
+
+    fn serve<T>(
+        &mut self,
+        now: Duration,
+        call: impl FnOnce(&mut dyn Service, &View) -> Result<T>,
+    ) -> Result<T> {
+        let (leader, tenure, applied_index) =
+            (self.node, self.tenure, self.replica.applied_index());
+        let service = self.service.as_mut();
+        self.replica.with_rows(|rows: &dyn Rows| {
+            call(service, &View { rows, leader, applied_index, now, tenure })
+        })
+    }
+
+    fn wait(
+        &mut self,
+        waiting: Waiting,
+        start: impl FnOnce(&mut Replica, u64) -> std::result::Result<(), Refusal>,
+    ) -> std::result::Result<(), Refusal> {
+        self.last_waiting += 1;
+        start(&mut self.replica, self.last_waiting)?;
+        self.waiting.insert(self.last_waiting, waiting);
+        Ok(())
+    }
+
+    fn refuse(&mut self, token: u64, refusal: Refusal) {
+        let failure = match refusal {
+            Refusal::Busy => Code::Busy.into(),
+            Refusal::TooLarge => Failure::new(Code::Invalid, "the request is too large"),
+            Refusal::NotLeader(leader) => {
+                let address = leader.and_then(|leader| self.addresses.get(&leader));
+                let leader_address = address.map(ToString::to_string).unwrap_or_default();
+                Failure { leader_address, ..Code::NotLeader.into() }
+            }
+        };
+        self.outputs.push(Output::Answer { token, answer: Answer::Failure(failure) });
+    }
+}

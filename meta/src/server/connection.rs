@@ -1,0 +1,183 @@
+//! The control port. Whatever is wrong with a connection ends that connection alone.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{SinkExt, StreamExt};
+use prost::Message;
+use sluicefs_proto::id::{GroupId, NodeId};
+use sluicefs_proto::limits::{
+    MAX_FRAME_BYTES, MAX_HELLO_BYTES, MAX_REQUEST_BYTES, PROTOCOL_VERSION,
+};
+use sluicefs_proto::message::call::Kind;
+use sluicefs_proto::message::response::Answer;
+use sluicefs_proto::message::{Call, Code, Failure, Hello, Response};
+use tokio::io::{ReadHalf, WriteHalf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+use tokio_util::codec::{FramedRead, FramedWrite, LengthDelimitedCodec};
+
+use super::credentials::is_admin_token;
+use super::host::Host;
+use crate::service::Sender;
+
+const MAX_CONNECTIONS: usize = 16_384;
+/// Past this many unanswered requests, a connection is not read.
+const MAX_REQUESTS: usize = 256;
+const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+/// The other end connects again when it has something to say.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+
+type Reader = FramedRead<ReadHalf<TlsStream<TcpStream>>, LengthDelimitedCodec>;
+type Writer = FramedWrite<WriteHalf<TlsStream<TcpStream>>, LengthDelimitedCodec>;
+type Queued = (Response, OwnedSemaphorePermit);
+
+/// Where the answer to one request goes.
+pub struct Responder {
+    id: u64,
+    responses: mpsc::UnboundedSender<Queued>,
+    slot: OwnedSemaphorePermit,
+}
+
+impl Responder {
+    pub fn respond(self, answer: Answer) {
+        // If the connection has ended, the client asks again on another.
+        let _ = self.responses.send((Response { id: self.id, answer: Some(answer) }, self.slot));
+    }
+}
+
+pub async fn accept(
+    listener: TcpListener,
+    acceptor: TlsAcceptor,
+    secret: Vec<u8>,
+    host: Arc<Host>,
+) {
+    let secret = Arc::<[u8]>::from(secret);
+    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    loop {
+        let (socket, peer) = match listener.accept().await {
+            Ok(accepted) => accepted,
+            Err(error) => {
+                tracing::warn!("can't accept a control connection: {error}");
+                sleep(ACCEPT_RETRY_DELAY).await;
+                continue;
+            }
+        };
+        let Ok(slot) = Arc::clone(&slots).try_acquire_owned() else { continue };
+        let (acceptor, secret, host) = (acceptor.clone(), Arc::clone(&secret), Arc::clone(&host));
+        tokio::spawn(async move {
+            if let Err(error) = serve(socket, &acceptor, &secret, &host).await {
+                tracing::debug!("the control connection from {peer} ended: {error}");
+            }
+            drop(slot);
+        });
+    }
+}
+
+async fn serve(socket: TcpStream, tls: &TlsAcceptor, secret: &[u8], host: &Host) -> io::Result<()> {
+    socket.set_nodelay(true)?;
+    let stream = timeout(GREETING_TIMEOUT, tls.accept(socket)).await??;
+    let certified = stream.get_ref().1.peer_certificates().is_some();
+    let (reader, writer) = tokio::io::split(stream);
+    let mut reader = FramedRead::new(reader, super::frames());
+    let writer = FramedWrite::new(writer, super::frames());
+
+    reader.decoder_mut().set_max_frame_length(MAX_HELLO_BYTES);
+    let Kind::Hello(hello) = timeout(GREETING_TIMEOUT, next_call(&mut reader)).await?? else {
+        return Err(violation("the first call was no hello"));
+    };
+    let sender = match admit(&hello, certified, secret) {
+        Ok(sender) => sender,
+        Err(failure) => return timeout(GREETING_TIMEOUT, refuse(reader, writer, failure)).await?,
+    };
+    reader.decoder_mut().set_max_frame_length(match sender {
+        Sender::Client => MAX_REQUEST_BYTES,
+        Sender::Node => MAX_FRAME_BYTES,
+    });
+
+    let (responses, queued) = mpsc::unbounded_channel();
+    tokio::select! {
+        ended = read_calls(reader, sender, NodeId(hello.node), responses, host) => ended,
+        ended = write_responses(writer, queued) => ended,
+    }
+}
+
+fn admit(hello: &Hello, certified: bool, secret: &[u8]) -> Result<Sender, Failure> {
+    if hello.protocol_version != PROTOCOL_VERSION {
+        let detail = format!(
+            "the node speaks protocol {PROTOCOL_VERSION}, not {}; upgrade the older side",
+            hello.protocol_version
+        );
+        Err(Failure::new(Code::Unsupported, detail))
+    } else if certified {
+        Ok(Sender::Node)
+    } else if is_admin_token(secret, &hello.token) {
+        Ok(Sender::Client)
+    } else {
+        let detail = "the cluster refused the token; check `token` in the client's config";
+        Err(Failure::new(Code::Unauthenticated, detail))
+    }
+}
+
+async fn refuse(reader: Reader, mut writer: Writer, failure: Failure) -> io::Result<()> {
+    let response = Response { id: 0, answer: Some(Answer::Failure(failure)) };
+    writer.send(Bytes::from(response.encode_to_vec())).await?;
+    // Closing with requests unread would reset the connection, and the reason could be lost.
+    tokio::io::copy(&mut reader.into_inner(), &mut tokio::io::sink()).await.map(drop)
+}
+
+fn violation(what: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, what)
+}
+
+async fn next_call(reader: &mut Reader) -> io::Result<Kind> {
+    let frame = reader.next().await.ok_or(io::ErrorKind::UnexpectedEof)??;
+    Call::decode(frame)?.kind.ok_or_else(|| violation("a call of an unknown kind"))
+}
+
+async fn read_calls(
+    mut reader: Reader,
+    sender: Sender,
+    node: NodeId,
+    responses: mpsc::UnboundedSender<Queued>,
+    host: &Host,
+) -> io::Result<()> {
+    let slots = Arc::new(Semaphore::new(MAX_REQUESTS));
+    loop {
+        match timeout(IDLE_TIMEOUT, next_call(&mut reader)).await?? {
+            Kind::Request(request) => {
+                let slot = Arc::clone(&slots).acquire_owned().await.expect("it is never closed");
+                let responder = Responder { id: request.id, responses: responses.clone(), slot };
+                match request.ask {
+                    Some(ask) => host.request(GroupId(request.group), sender, ask, responder),
+                    None => responder.respond(Code::Unsupported.into()),
+                }
+            }
+            // Only nodes may reach the parser of Raft's own messages.
+            Kind::Raft(raft) if sender == Sender::Node => {
+                host.deliver(GroupId(raft.group), node, raft.message);
+            }
+            Kind::Raft(_) | Kind::Hello(_) => return Err(violation("a call out of place")),
+        }
+    }
+}
+
+async fn write_responses(
+    mut writer: Writer,
+    mut queued: mpsc::UnboundedReceiver<Queued>,
+) -> io::Result<()> {
+    while let Some((response, _slot)) = queued.recv().await {
+        timeout(WRITE_TIMEOUT, writer.feed(Bytes::from(response.encode_to_vec()))).await??;
+        if queued.is_empty() {
+            timeout(WRITE_TIMEOUT, SinkExt::<Bytes>::flush(&mut writer)).await??;
+        }
+    }
+    Ok(())
+}

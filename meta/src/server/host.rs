@@ -1,0 +1,195 @@
+//! The threads of each group on a node: one that runs it, and one that writes its log, so that
+//! reads and heartbeats never wait for a sync.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant, SystemTime};
+
+use crossbeam::channel::{self, Receiver, RecvTimeoutError, TrySendError};
+use parking_lot::RwLock;
+use sluicefs_proto::id::{FilesystemId, GroupId, NodeId};
+use sluicefs_proto::message::Code;
+use sluicefs_proto::message::request::Ask;
+use sluicefs_proto::ticket::TicketKey;
+use sluicefs_raft::{Log, LogWrite, ReplicaConfig, Storage, TICK};
+
+use super::ServerError;
+use super::connection::Responder;
+use super::link::Link;
+use crate::group::{Group, Output, Role};
+use crate::service::Sender;
+
+const INBOX_INPUTS: usize = 4096;
+/// Inputs that share one drive, and so one log write and one round of heartbeats.
+const DRIVE_INPUTS: usize = 256;
+
+enum Input {
+    Request(Sender, Ask, Responder),
+    Message(NodeId, Vec<u8>),
+    Persisted(u64),
+    Failed(sluicefs_raft::Error),
+    Stop,
+}
+
+pub struct Running {
+    inbox: channel::Sender<Input>,
+    thread: JoinHandle<()>,
+}
+
+pub struct Host {
+    pub node: NodeId,
+    pub addresses: Arc<BTreeMap<NodeId, SocketAddr>>,
+    pub links: BTreeMap<NodeId, Link>,
+    pub storage: Storage,
+    pub ticket_key: TicketKey,
+    pub groups: RwLock<BTreeMap<GroupId, Running>>,
+    pub on_failure: Box<dyn Fn(ServerError) + Send + Sync>,
+}
+
+impl Host {
+    pub fn start_group(self: &Arc<Self>, id: GroupId, role: Role) -> Result<(), ServerError> {
+        let config =
+            ReplicaConfig::new(id, self.node, getrandom::u64().map_err(std::io::Error::from)?);
+        let (log, state) = (self.storage.log(id), self.storage.state(id));
+        let group =
+            Group::open(config, role, Arc::clone(&self.addresses), Arc::clone(&log), state)?;
+
+        let (inbox, inputs) = channel::bounded(INBOX_INPUTS);
+        // The replica bounds what it has not yet persisted.
+        let (writes, queued) = channel::unbounded();
+        let persisted = inbox.clone();
+        let writer = thread::Builder::new()
+            .name(format!("log-{id}"))
+            .spawn(move || write_log(log.as_ref(), &queued, &persisted))?;
+        let host = Arc::clone(self);
+        let thread = thread::Builder::new().name(format!("group-{id}")).spawn(move || {
+            let runner = Runner {
+                host: &host,
+                id,
+                group,
+                writes,
+                responders: HashMap::new(),
+                last_token: 0,
+            };
+            if let Err(error) = runner.run(inputs) {
+                (host.on_failure)(error);
+            }
+            writer.join().expect("the log's thread does not panic");
+        })?;
+        self.groups.write().insert(id, Running { inbox, thread });
+        Ok(())
+    }
+
+    pub fn request(&self, group: GroupId, sender: Sender, ask: Ask, responder: Responder) {
+        let groups = self.groups.read();
+        let Some(running) = groups.get(&group) else {
+            return responder.respond(Code::NotLeader.into());
+        };
+        let sent = running.inbox.try_send(Input::Request(sender, ask, responder));
+        if let Err(Input::Request(.., responder)) = sent.map_err(TrySendError::into_inner) {
+            responder.respond(Code::Busy.into());
+        }
+    }
+
+    pub fn deliver(&self, group: GroupId, from: NodeId, message: Vec<u8>) {
+        if let Some(running) = self.groups.read().get(&group) {
+            // Raft sends again what is lost.
+            let _ = running.inbox.try_send(Input::Message(from, message));
+        }
+    }
+
+    /// The cluster group stops first, since it starts the others.
+    pub fn stop(&self) {
+        let next = || self.groups.write().pop_first();
+        while let Some((_, Running { inbox, thread })) = next() {
+            // A group that has failed is gone already.
+            let _ = inbox.send(Input::Stop);
+            thread.join().expect("a group's thread does not panic");
+        }
+    }
+}
+
+fn write_log(log: &dyn Log, queued: &Receiver<LogWrite>, inbox: &channel::Sender<Input>) {
+    while let Ok(first) = queued.recv() {
+        let writes: Vec<LogWrite> = [first].into_iter().chain(queued.try_iter()).collect();
+        let last = writes[writes.len() - 1].number();
+        let (input, failed) = match log.write_all(&writes) {
+            Ok(()) => (Input::Persisted(last), false),
+            Err(error) => (Input::Failed(error), true),
+        };
+        if inbox.send(input).is_err() || failed {
+            return;
+        }
+    }
+}
+
+fn unix_time() -> Duration {
+    SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
+}
+
+struct Runner<'a> {
+    host: &'a Arc<Host>,
+    id: GroupId,
+    group: Group,
+    writes: channel::Sender<LogWrite>,
+    responders: HashMap<u64, Responder>,
+    last_token: u64,
+}
+
+impl Runner<'_> {
+    fn run(mut self, inputs: Receiver<Input>) -> Result<(), ServerError> {
+        let mut next_tick = Instant::now();
+        let mut outputs = Vec::new();
+        loop {
+            let first = match inputs.recv_deadline(next_tick) {
+                Ok(input) => Some(input),
+                Err(RecvTimeoutError::Timeout) => None,
+                Err(RecvTimeoutError::Disconnected) => Some(Input::Stop),
+            };
+            let now = unix_time();
+            for input in first.into_iter().chain(inputs.try_iter()).take(DRIVE_INPUTS) {
+                match input {
+                    Input::Request(sender, ask, responder) => {
+                        self.last_token += 1;
+                        self.responders.insert(self.last_token, responder);
+                        self.group.handle_request(now, self.last_token, sender, ask)?;
+                    }
+                    Input::Message(from, message) => self.group.handle_message(from, &message)?,
+                    Input::Persisted(number) => self.group.handle_persisted(number),
+                    Input::Failed(error) => return Err(error.into()),
+                    Input::Stop => return Ok(self.group.checkpoint()?),
+                }
+            }
+            if Instant::now() >= next_tick {
+                next_tick = Instant::now() + TICK;
+                self.group.handle_tick(now)?;
+            }
+            self.group.drive(now, &mut outputs)?;
+            outputs.drain(..).try_for_each(|output| self.carry_out(output))?;
+        }
+    }
+
+    fn carry_out(&mut self, output: Output) -> Result<(), ServerError> {
+        match output {
+            Output::Send { to, message } => {
+                if !self.host.links.get(&to).is_some_and(|link| link.send(self.id, message)) {
+                    self.group.handle_unreachable(to);
+                }
+            }
+            // If the log's thread has ended, its error is in the inbox.
+            Output::Persist(write) => drop(self.writes.send(write)),
+            Output::Answer { token, answer } => {
+                self.responders.remove(&token).expect("a token is answered once").respond(answer);
+            }
+            Output::Host(record) => {
+                let id = FilesystemId(record.id).into();
+                let ticket_key = self.host.ticket_key.clone();
+                self.host
+                    .start_group(id, Role::Filesystem { record: Box::new(record), ticket_key })?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,122 @@
+//! The connection that carries this node's Raft messages to one peer.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{SinkExt, StreamExt};
+use prost::Message;
+use sluicefs_proto::id::{GroupId, NodeId};
+use sluicefs_proto::limits::PROTOCOL_VERSION;
+use sluicefs_proto::message::call::Kind;
+use sluicefs_proto::message::{Call, Hello, RaftMessage};
+use sluicefs_proto::tls;
+use tokio::net::TcpStream;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+use tokio_util::codec::{Framed, LengthDelimitedCodec};
+
+const QUEUE_BYTES: usize = 32 << 20;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const RECONNECT_DELAY: Duration = Duration::from_millis(50);
+/// Without it, TCP's back-off would keep a link silent long after a partition had healed.
+const UNACKNOWLEDGED_TIMEOUT: Duration = Duration::from_secs(5);
+
+type Stream = Framed<TlsStream<TcpStream>, LengthDelimitedCodec>;
+type Queued = (Bytes, OwnedSemaphorePermit);
+
+pub struct Link {
+    queue: mpsc::UnboundedSender<Queued>,
+    room: Arc<Semaphore>,
+    broken: Arc<AtomicBool>,
+}
+
+impl Link {
+    /// Returns false if the message is lost, or likely to be.
+    pub fn send(&self, group: GroupId, message: Vec<u8>) -> bool {
+        let frame = encode(Kind::Raft(RaftMessage { group: group.0, message }));
+        let bytes = u32::try_from(frame.len()).unwrap_or(u32::MAX);
+        let Ok(room) = Arc::clone(&self.room).try_acquire_many_owned(bytes) else { return false };
+        self.queue.send((frame, room)).is_ok() && !self.broken.load(Ordering::Relaxed)
+    }
+}
+
+fn encode(kind: Kind) -> Bytes {
+    Call { kind: Some(kind) }.encode_to_vec().into()
+}
+
+/// Returns the link and the task that serves it, which connects when there is something to send.
+pub fn open(
+    node: NodeId,
+    peer: NodeId,
+    address: SocketAddr,
+    connector: TlsConnector,
+) -> (Link, impl Future<Output = ()>) {
+    let (queue, mut queued) = mpsc::unbounded_channel();
+    let broken = Arc::new(AtomicBool::new(false));
+    let link =
+        Link { queue, room: Arc::new(Semaphore::new(QUEUE_BYTES)), broken: Arc::clone(&broken) };
+    let task = async move {
+        while let Some(first) = queued.recv().await {
+            let connected = timeout(CONNECT_TIMEOUT, connect(node, address, &connector)).await;
+            match connected.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+                Ok(stream) => {
+                    if broken.swap(false, Ordering::Relaxed) {
+                        tracing::info!("node {peer} at {address} is reachable");
+                    }
+                    if let Err(error) = forward(stream, first, &mut queued).await {
+                        tracing::debug!("the link to node {peer} ended: {error}");
+                    }
+                }
+                Err(error) => {
+                    if !broken.swap(true, Ordering::Relaxed) {
+                        tracing::warn!("can't reach node {peer} at {address}: {error}");
+                    }
+                    while queued.try_recv().is_ok() {}
+                }
+            }
+            sleep(RECONNECT_DELAY).await;
+        }
+    };
+    (link, task)
+}
+
+async fn connect(
+    node: NodeId,
+    address: SocketAddr,
+    connector: &TlsConnector,
+) -> io::Result<Stream> {
+    let socket = TcpStream::connect(address).await?;
+    socket.set_nodelay(true)?;
+    socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(UNACKNOWLEDGED_TIMEOUT))?;
+    let mut stream =
+        Framed::new(connector.connect(tls::node_name(), socket).await?, super::frames());
+    let hello = Hello { protocol_version: PROTOCOL_VERSION, node: node.0, ..Hello::default() };
+    stream.feed(encode(Kind::Hello(hello))).await?;
+    Ok(stream)
+}
+
+async fn forward(
+    mut stream: Stream,
+    first: Queued,
+    queued: &mut mpsc::UnboundedReceiver<Queued>,
+) -> io::Result<()> {
+    let mut next = Some(first);
+    while let Some((frame, _room)) = next {
+        stream.feed(frame).await?;
+        if queued.is_empty() {
+            SinkExt::<Bytes>::flush(&mut stream).await?;
+        }
+        next = tokio::select! {
+            next = queued.recv() => next,
+            // The peer says nothing on this connection unless it is ending it.
+            _ = stream.next() => return Err(io::ErrorKind::ConnectionReset.into()),
+        };
+    }
+    Ok(())
+}

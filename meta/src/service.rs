@@ -1,0 +1,80 @@
+//! What a group's leader does with a request, apart from replicating it.
+
+use std::time::Duration;
+
+use prost::Message;
+use sluicefs_proto::id::NodeId;
+use sluicefs_proto::message::request::Ask;
+use sluicefs_proto::message::response::Answer;
+use sluicefs_proto::message::{Code, Failure, Response};
+use sluicefs_raft::{Error, Result, Rows, TICK};
+
+use crate::refusal::{Checked, Stop};
+
+/// Who sent a request, as its connection proved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sender {
+    /// The holder of a token.
+    Client,
+    /// The holder of a node's certificate.
+    Node,
+}
+
+/// A leader's view at one moment.
+pub struct View<'a> {
+    pub rows: &'a dyn Rows,
+    pub leader: NodeId,
+    pub applied_index: u64,
+    /// Since the Unix epoch. For timestamps and tickets only.
+    pub now: Duration,
+    /// How long this term has lasted, counted in ticks so that a pause of the node adds nothing.
+    pub tenure: Duration,
+}
+
+pub enum Plan {
+    Answer(Answer),
+    /// Replicate this command, and answer with what applying it returns.
+    Propose(Vec<u8>),
+    /// Call [`Service::read`] once a quorum has confirmed the leader.
+    Read(Ask),
+}
+
+/// A service keeps only what a new leader can do without.
+pub trait Service: Send {
+    /// Forgets what was learnt in an earlier term.
+    fn begin_term(&mut self);
+
+    fn plan(&mut self, view: &View, sender: Sender, ask: Ask) -> Checked<Plan>;
+
+    fn read(&mut self, view: &View, ask: Ask) -> Checked<Answer>;
+
+    /// Commands that the leader proposes by itself. Called at each [`CHORE_INTERVAL`] from zero.
+    fn chores(&mut self, view: &View) -> Result<Vec<Vec<u8>>>;
+}
+
+pub const CHORE_INTERVAL: Duration = TICK.saturating_mul(10);
+
+pub fn wrong_group() -> Stop {
+    Failure::new(Code::Unsupported, "this group takes no such request; is the node older?").into()
+}
+
+pub fn nodes_only(sender: Sender) -> Checked<()> {
+    match sender {
+        Sender::Node => Ok(()),
+        Sender::Client => Err(Failure::new(Code::NotPermitted, "only nodes may ask that").into()),
+    }
+}
+
+pub fn decode_command<C: Message + Default>(index: u64, command: &[u8]) -> Result<C> {
+    C::decode(command).map_err(|error| Error::Corrupt(format!("log entry {index}: {error}")))
+}
+
+/// The form in which a state machine returns an answer.
+pub fn encode_answer(answer: Answer) -> Vec<u8> {
+    Response { id: 0, answer: Some(answer) }.encode_to_vec()
+}
+
+pub fn decode_answer(reply: &[u8]) -> Answer {
+    let response = Response::decode(reply).ok().and_then(|response| response.answer);
+    response.expect("state machines reply through encode_answer")
+}

@@ -1,0 +1,227 @@
+//! Typed records on a group's rows, and the one function that changes them.
+//!
+//! A row's value is the epoch of the record's birth, as a varint, and then the record as protobuf.
+
+use std::marker::PhantomData;
+
+use prost::Message;
+use prost::encoding::{decode_varint, encode_varint};
+use sluicefs_raft::{Error, Result, Rows, RowsMut};
+
+/// The first byte of the keys that snapshots preserve.
+pub const TREE_SPACE: u8 = b'i';
+/// The first byte of a preserved record's key. Its old key, a zero and its last epoch + 1 follow.
+const HISTORY_SPACE: u8 = b'h';
+
+pub trait Record: Message + Default {}
+impl<T: Message + Default> Record for T {}
+
+/// The key of a `V`, or the start of one. Numbers are big-endian, so keys sort as their parts do.
+pub struct Key<V> {
+    bytes: Vec<u8>,
+    record: PhantomData<V>,
+}
+
+/// A range of keys of `V`s.
+pub struct Span<V> {
+    from: Key<V>,
+    to: Vec<u8>,
+}
+
+pub struct Stored<V> {
+    pub born: u64,
+    pub record: V,
+}
+
+impl<V> Key<V> {
+    pub fn new(space: u8) -> Self {
+        Self { bytes: Vec::with_capacity(40), record: PhantomData }.tag(space)
+    }
+
+    pub fn tag(self, tag: u8) -> Self {
+        self.bytes(&[tag])
+    }
+
+    pub fn number(self, number: u64) -> Self {
+        self.bytes(&number.to_be_bytes())
+    }
+
+    pub fn bytes(mut self, bytes: &[u8]) -> Self {
+        self.bytes.extend_from_slice(bytes);
+        self
+    }
+
+    /// Every key that starts with this one.
+    pub fn all(self) -> Span<V> {
+        let mut to = self.bytes.clone();
+        while to.pop_if(|byte| *byte == u8::MAX).is_some() {}
+        *to.last_mut().expect("a key starts with an ASCII space byte") += 1;
+        Span { from: self, to }
+    }
+
+    /// The keys that go on from this one with a number of at least `first`.
+    pub fn from(self, first: u64) -> Span<V> {
+        let Span { from, to } = self.all();
+        Span { from: from.number(first), to }
+    }
+
+    /// The keys that go on from this one with a number below `end`.
+    pub fn below(self, end: u64) -> Span<V> {
+        Span { to: [&self.bytes[..], &end.to_be_bytes()].concat(), from: self }
+    }
+}
+
+fn decode<V: Record>(key: &[u8], mut value: &[u8]) -> Result<Stored<V>> {
+    decode_varint(&mut value)
+        .and_then(|born| Ok(Stored { born, record: V::decode(value)? }))
+        .map_err(|error| Error::Corrupt(format!("record {key:02x?} is unreadable: {error}")))
+}
+
+/// Typed reads.
+pub trait Table: Rows {
+    fn read<V: Record>(&self, key: &Key<V>) -> Result<Option<V>> {
+        self.get(&key.bytes)?.map(|value| Ok(decode(&key.bytes, &value)?.record)).transpose()
+    }
+
+    /// Reads a record that another one refers to.
+    fn read_linked<V: Record>(&self, key: &Key<V>) -> Result<V> {
+        self.read(key)?.ok_or_else(|| Error::Corrupt(format!("record {:02x?} is gone", key.bytes)))
+    }
+
+    fn list_stored<V: Record>(&self, span: &Span<V>, limit: usize) -> Result<Vec<Stored<V>>> {
+        let rows = self.scan(&span.from.bytes, &span.to, limit)?;
+        rows.iter().map(|(key, value)| decode(key, value)).collect()
+    }
+
+    fn list<V: Record>(&self, span: &Span<V>, limit: usize) -> Result<Vec<V>> {
+        Ok(self.list_stored(span, limit)?.into_iter().map(|stored| stored.record).collect())
+    }
+
+    fn any<V>(&self, span: &Span<V>) -> Result<bool> {
+        Ok(!self.scan(&span.from.bytes, &span.to, 1)?.is_empty())
+    }
+}
+
+impl<R: Rows + ?Sized> Table for R {}
+
+/// Changes records, preserving those that a snapshot can see.
+pub struct Writer<'a> {
+    rows: &'a mut dyn RowsMut,
+    epoch: u64,
+    snapshot_epoch: u64,
+}
+
+impl<'a> Writer<'a> {
+    /// Epochs start at one. `snapshot_epoch` is that of the newest snapshot, or zero.
+    pub fn new(rows: &'a mut dyn RowsMut, epoch: u64, snapshot_epoch: u64) -> Self {
+        Self { rows, epoch, snapshot_epoch }
+    }
+
+    pub fn rows(&self) -> &dyn Rows {
+        self.rows
+    }
+
+    /// Whether a tree record of that birth goes to history when it changes.
+    pub fn preserves(&self, born: u64) -> bool {
+        born <= self.snapshot_epoch
+    }
+
+    pub fn put<V: Record>(&mut self, key: &Key<V>, record: &V) -> Result<()> {
+        let mut value = Vec::with_capacity(10 + record.encoded_len());
+        encode_varint(self.epoch, &mut value);
+        record.encode(&mut value).expect("a Vec grows as needed");
+        self.change(&key.bytes, Some(&value))
+    }
+
+    pub fn delete<V>(&mut self, key: &Key<V>) -> Result<()> {
+        self.change(&key.bytes, None)
+    }
+
+    pub fn delete_all<V>(&mut self, span: &Span<V>) -> Result<()> {
+        let rows = self.rows.scan(&span.from.bytes, &span.to, usize::MAX)?;
+        rows.iter().try_for_each(|(key, _)| self.change(key, None))
+    }
+
+    fn change(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<()> {
+        if key[0] == TREE_SPACE
+            && self.snapshot_epoch > 0
+            && let Some(old) = self.rows.get(key)?
+            && self.preserves(decode::<()>(key, &old)?.born)
+        {
+            // Names hold no zero, so the versions of one key stay together.
+            let history = Key::<()>::new(HISTORY_SPACE).bytes(key).tag(0).number(self.epoch);
+            self.rows.put(&history.bytes, &old)?;
+        }
+        match value {
+            Some(value) => self.rows.put(key, value),
+            None => self.rows.delete(key),
+        }
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use std::collections::BTreeMap;
+
+    use sluicefs_proto::message::Pointer;
+
+    use super::*;
+
+    #[derive(Clone, Debug, Default, PartialEq)]
+    pub struct MemoryRows(pub BTreeMap<Vec<u8>, Vec<u8>>);
+
+    impl Rows for MemoryRows {
+        fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
+            Ok(self.0.get(key).cloned())
+        }
+
+        fn scan(&self, from: &[u8], to: &[u8], limit: usize) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
+            let rows = self.0.range(from.to_vec()..).take_while(|(key, _)| key.as_slice() < to);
+            Ok(rows.take(limit).map(|(key, value)| (key.clone(), value.clone())).collect())
+        }
+    }
+
+    impl RowsMut for MemoryRows {
+        fn put(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
+            self.0.insert(key.to_vec(), value.to_vec());
+            Ok(())
+        }
+
+        fn delete(&mut self, key: &[u8]) -> Result<()> {
+            self.0.remove(key);
+            Ok(())
+        }
+    }
+
+    fn ids(rows: &MemoryRows, span: &Span<Pointer>) -> Vec<u64> {
+        rows.list(span, 100).unwrap().iter().map(|pointer| pointer.id).collect()
+    }
+
+    #[test]
+    fn spans_stop_at_their_prefix_even_after_ff_bytes() {
+        let mut rows = MemoryRows::default();
+        let under = |owner| Key::<Pointer>::new(b'x').number(owner);
+        for (id, (owner, n)) in (0..).zip([(0xfe, 9), (0xff, 1), (0xff, u64::MAX), (0x100, 0)]) {
+            Writer::new(&mut rows, 1, 0).put(&under(owner).number(n), &Pointer { id }).unwrap();
+        }
+        assert_eq!(ids(&rows, &under(0xff).all()), [1, 2]);
+        assert_eq!(ids(&rows, &under(0xff).from(2)), [2]);
+        assert_eq!(ids(&rows, &under(0xff).below(2)), [1]);
+    }
+
+    #[test]
+    fn only_the_first_change_after_a_snapshot_copies_a_tree_record_to_history() {
+        let mut rows = MemoryRows::default();
+        let keys = [Key::new(TREE_SPACE).number(1), Key::new(b's').number(1)];
+        for (epoch, snapshot_epoch, id) in [(1, 0, 10), (1, 0, 11), (2, 1, 12), (2, 1, 13)] {
+            for key in &keys {
+                Writer::new(&mut rows, epoch, snapshot_epoch).put(key, &Pointer { id }).unwrap();
+            }
+        }
+        Writer::new(&mut rows, 3, 2).delete(&keys[0]).unwrap();
+        let history = rows.list_stored(&Key::<Pointer>::new(HISTORY_SPACE).all(), 100).unwrap();
+        let versions: Vec<_> = history.iter().map(|old| (old.born, old.record.id)).collect();
+        assert_eq!(versions, [(1, 11), (2, 13)]);
+        assert_eq!(rows.read(&keys[0]).unwrap(), None);
+    }
+}
