@@ -1,1 +1,35 @@
-//! The SluiceFS client library.
+//! The SluiceFS client: POSIX-like calls on a filesystem, with no mount and no tokio.
+//!
+//! [`Cluster`] finds each group's leader, and [`Filesystem`] holds a session with one of them.
+//! A write to a [`File`] is copied into the open stripe's chunk. Each full chunk is put to all the
+//! devices of a set at once; at a sync, a close, or after a second, the stripe is committed through
+//! Raft. A read looks up the file's extents and gets the bytes from any copy, ahead of need when
+//! reads are sequential.
+//!
+//! That logic is plain `async` Rust over an [`Environment`], and names no runtime, so the simulator
+//! runs it as it is. [`Cluster::connect`] gives it the real one: the client's own I/O threads. Its
+//! futures can be awaited anywhere, or run with `futures::executor::block_on`, and dropping one
+//! harms nothing, though a change that was under way may still happen.
+
+mod cluster;
+mod environment;
+mod error;
+mod file;
+mod filesystem;
+mod options;
+mod path;
+mod runtime;
+mod session;
+mod stripe;
+
+pub use sluicefs_fabric::{BufferPool, DeviceAddress, ShardOp, ShardOutput};
+pub use sluicefs_proto::id::InodeId;
+pub use sluicefs_proto::message::{Caller, Inode, Listing, NewTime, SetAttributes};
+
+pub use self::cluster::Cluster;
+pub use self::environment::{Clock, Environment, LinkError, Metadata, Shards};
+pub use self::error::{Error, Result};
+pub use self::file::{Data, File, OpenOptions, Position};
+pub use self::filesystem::{Filesystem, Space};
+pub use self::options::{Access, Credential, Options};
+pub use self::stripe::{Placement, StripeIo};

@@ -1,0 +1,188 @@
+//! A cluster as a client sees it: who leads each group, and where the devices are.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use sluicefs_fabric::DeviceAddress;
+use sluicefs_proto::id::{DeviceId, GroupId};
+use sluicefs_proto::message::request::Ask;
+use sluicefs_proto::message::response::Answer;
+use sluicefs_proto::message::{
+    self, Caller, Code, CreateFilesystem, Failure, GetCluster, GetSummary, Query, Summary, query,
+};
+use sluicefs_proto::shard::MAX_SHARD_BYTES;
+
+use crate::environment::{Environment, LinkError, Retry};
+use crate::error::{Error, Result};
+use crate::options::{Access, Options};
+use crate::runtime;
+
+/// How long one node gets to answer before another is tried. It grows, in case the leader is slow.
+const FIRST_PATIENCE: Duration = Duration::from_secs(2);
+const PATIENCE_STEP: Duration = Duration::from_millis(500);
+/// A map younger than this is not fetched again just because something failed.
+const FRESH_MAP: Duration = Duration::from_secs(1);
+const MIN_CHUNK_BYTES: usize = 4 << 10;
+
+/// A handle on a cluster. Clones share their connections.
+#[derive(Clone)]
+pub struct Cluster(Arc<Shared>);
+
+struct Shared {
+    environment: Environment,
+    options: Options,
+    seeds: Vec<SocketAddr>,
+    leaders: Mutex<BTreeMap<GroupId, SocketAddr>>,
+    map: Mutex<Arc<Map>>,
+}
+
+#[derive(Default)]
+struct Map {
+    fetched: Option<Duration>,
+    targets: BTreeMap<DeviceId, SocketAddr>,
+    voters: BTreeMap<GroupId, Vec<SocketAddr>>,
+}
+
+impl Cluster {
+    /// Starts the client's I/O threads, which end with its last handle. Connections open lazily.
+    pub fn connect(access: &Access, options: Options) -> Result<Self> {
+        Self::new(runtime::start(access, &options)?, access.nodes.clone(), options)
+    }
+
+    /// A client in the given environment. `nodes` are control addresses.
+    pub fn new(environment: Environment, nodes: Vec<SocketAddr>, options: Options) -> Result<Self> {
+        if nodes.is_empty() {
+            return Err(Error::Setup("no node's address is given; name at least one".into()));
+        }
+        if !(MIN_CHUNK_BYTES..=MAX_SHARD_BYTES).contains(&options.chunk_bytes) {
+            return Err(Error::Setup("a chunk must be from 4 KiB to 4 MiB".into()));
+        }
+        let (leaders, map) = Default::default();
+        Ok(Self(Arc::new(Shared { environment, options, seeds: nodes, leaders, map })))
+    }
+
+    /// What it runs on.
+    pub fn environment(&self) -> &Environment {
+        &self.0.environment
+    }
+
+    pub(crate) fn options(&self) -> &Options {
+        &self.0.options
+    }
+
+    pub(crate) fn retry(&self) -> Retry<'_> {
+        Retry::new(self.environment().clock.as_ref(), self.options().timeout)
+    }
+
+    /// The nodes, their devices and the filesystems, as they are now.
+    pub async fn describe(&self) -> Result<message::Cluster> {
+        let cluster: message::Cluster =
+            self.call(GroupId::CLUSTER, Ask::GetCluster(GetCluster {})).await?;
+        let mut map = Map { fetched: Some(self.environment().clock.now()), ..Map::default() };
+        let mut controls = BTreeMap::<u64, SocketAddr>::new();
+        for node in cluster.nodes.iter().filter_map(|status| status.node.as_ref()) {
+            controls.extend(node.control_address.parse().map(|address| (node.id, address)));
+            if let Ok(target) = node.fabric_address.parse::<SocketAddr>() {
+                map.targets.extend(node.devices.iter().map(|device| (DeviceId(device.id), target)));
+            }
+        }
+        for filesystem in &cluster.filesystems {
+            let voters = filesystem.voters.iter().filter_map(|node| controls.get(node).copied());
+            map.voters.insert(GroupId(filesystem.id.into()), voters.collect());
+        }
+        *self.0.map.lock() = Arc::new(map);
+        Ok(cluster)
+    }
+
+    /// Makes a filesystem. The request's nonce is filled in here.
+    pub async fn create_filesystem(&self, create: CreateFilesystem) -> Result<message::Filesystem> {
+        let create = CreateFilesystem { nonce: self.environment().random(), ..create };
+        self.call(GroupId::CLUSTER, Ask::CreateFilesystem(create)).await
+    }
+
+    /// A filesystem's usage and placement.
+    pub async fn summarize(&self, group: GroupId) -> Result<Summary> {
+        self.query(group, &Caller::default(), query::Kind::GetSummary(GetSummary {})).await
+    }
+
+    /// A linearizable read of a filesystem.
+    pub async fn query<T>(&self, group: GroupId, caller: &Caller, kind: query::Kind) -> Result<T>
+    where
+        T: TryFrom<Answer, Error = Failure>,
+    {
+        self.call(group, Ask::Query(Query { caller: Some(caller.clone()), kind: Some(kind) })).await
+    }
+
+    /// Asks the group's leader, wherever it is, until it answers or the timeout passes. The request
+    /// may arrive more than once, so it must be safe to repeat.
+    pub async fn call<T>(&self, group: GroupId, ask: Ask) -> Result<T>
+    where
+        T: TryFrom<Answer, Error = Failure>,
+    {
+        let environment = self.environment();
+        let (mut retry, mut patience) = (self.retry(), FIRST_PATIENCE);
+        let mut next = self.0.leaders.lock().get(&group).copied();
+        let mut turn = 0;
+        loop {
+            let node = next.take().unwrap_or_else(|| {
+                turn += 1;
+                self.candidate(group, turn - 1)
+            });
+            let call = environment.metadata.call(node, group, ask.clone());
+            let cause = match environment.within(patience, call).await {
+                Some(Ok(Answer::Failure(failure))) if failure.code() == Code::NotLeader => {
+                    next = failure.leader_address.parse().ok();
+                    "it knows no leader that answers".into()
+                }
+                Some(Ok(Answer::Failure(failure))) if failure.code() == Code::Busy => {
+                    next = Some(node);
+                    "it is busy".into()
+                }
+                Some(Ok(answer)) => {
+                    self.0.leaders.lock().insert(group, node);
+                    return Ok(T::try_from(answer)?);
+                }
+                Some(Err(LinkError::Refused(failure))) => return Err(failure.into()),
+                Some(Err(LinkError::Broken(cause))) => cause,
+                None => {
+                    patience += PATIENCE_STEP;
+                    "it is silent".into()
+                }
+            };
+            if next != Some(node) {
+                self.0.leaders.lock().retain(|led, leader| (*led, *leader) != (group, node));
+            }
+            if !retry.pause().await {
+                let cause = format!("{node}: {cause}");
+                return Err(Error::NoAnswer { waited: self.options().timeout, cause });
+            }
+        }
+    }
+
+    /// The group's voters come first. The seeds follow, in case the voters have moved.
+    fn candidate(&self, group: GroupId, turn: usize) -> SocketAddr {
+        let map = Arc::clone(&self.0.map.lock());
+        let voters = map.voters.get(&group).map_or(&[][..], Vec::as_slice);
+        let seeds = self.0.seeds.iter().filter(|seed| !voters.contains(seed));
+        let all: Vec<SocketAddr> = voters.iter().chain(seeds).copied().collect();
+        all[turn % all.len()]
+    }
+
+    /// Where the device was when the cluster was last [described](Self::describe).
+    pub fn locate(&self, device: DeviceId) -> Option<DeviceAddress> {
+        let target = *self.0.map.lock().targets.get(&device)?;
+        Some(DeviceAddress { target, device })
+    }
+
+    /// Looks again for where things are, unless that has just been done.
+    pub(crate) async fn refresh_map(&self) -> Result<()> {
+        let fetched = self.0.map.lock().fetched;
+        if fetched.is_none_or(|then| self.environment().clock.now() > then + FRESH_MAP) {
+            self.describe().await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,138 @@
+//! What a call can fail with. Each error has its cause and its errno.
+
+use std::io;
+use std::time::Duration;
+
+use sluicefs_proto::message::{Code, Failure};
+use sluicefs_proto::shard::{ShardError, ShardId};
+
+/// The result of a client call.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a call failed.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The cluster said no, and nothing changed.
+    #[error("{}", describe(.0))]
+    Refused(Failure),
+    /// No leader answered in time. A change may or may not have happened.
+    #[error(
+        "the cluster gave no answer in {} s ({cause}); check that most of its nodes are running",
+        waited.as_secs()
+    )]
+    NoAnswer {
+        /// For how long the call tried.
+        waited: Duration,
+        /// What the last try met.
+        cause: String,
+    },
+    /// The session expired during the call. A change may or may not have happened.
+    #[error("the client was cut off for so long that its session ended, with changes unsaved")]
+    SessionLost,
+    /// No set has room.
+    #[error("the cluster's devices are full; delete something")]
+    NoSpace,
+    /// Too few devices took a chunk.
+    #[error("too few devices took shard {shard} ({cause}); see `sluicefs status`")]
+    NotStored {
+        /// The shard.
+        shard: ShardId,
+        /// What the last device said.
+        cause: ShardError,
+    },
+    /// No copy could be read.
+    #[error("no device gave shard {shard} ({cause}); see `sluicefs status`")]
+    NotRead {
+        /// The shard.
+        shard: ShardId,
+        /// What the most promising device said.
+        cause: ShardError,
+    },
+    /// The file was not opened for that.
+    #[error("the file is not open for that")]
+    WrongAccess,
+    /// The client has too many different files open.
+    #[error("this client has too many files open")]
+    TooManyOpen,
+    /// A path leads through too many symbolic links.
+    #[error("too many levels of symbolic links")]
+    LinkLoop,
+    /// The client can't be set up.
+    #[error("{0}")]
+    Setup(String),
+}
+
+impl Error {
+    /// The code, if the cluster refused the call.
+    pub fn code(&self) -> Option<Code> {
+        match self {
+            Self::Refused(failure) => Some(failure.code()),
+            _ => None,
+        }
+    }
+
+    /// What a system call should fail with.
+    pub fn errno(&self) -> i32 {
+        match self {
+            Self::Refused(failure) => errno(failure.code()),
+            Self::NoSpace => libc::ENOSPC,
+            Self::WrongAccess => libc::EBADF,
+            Self::TooManyOpen => libc::ENFILE,
+            Self::LinkLoop => libc::ELOOP,
+            Self::Setup(_) => libc::EINVAL,
+            Self::NoAnswer { .. } | Self::SessionLost => libc::EIO,
+            Self::NotStored { .. } | Self::NotRead { .. } => libc::EIO,
+        }
+    }
+}
+
+fn errno(code: Code) -> i32 {
+    match code {
+        Code::Invalid => libc::EINVAL,
+        Code::NotFound => libc::ENOENT,
+        Code::Exists => libc::EEXIST,
+        Code::NotDirectory => libc::ENOTDIR,
+        Code::IsDirectory => libc::EISDIR,
+        Code::NotEmpty => libc::ENOTEMPTY,
+        Code::NameTooLong => libc::ENAMETOOLONG,
+        Code::AccessDenied | Code::Unauthenticated => libc::EACCES,
+        Code::NotPermitted => libc::EPERM,
+        Code::Stale => libc::ESTALE,
+        Code::FileTooLarge => libc::EFBIG,
+        Code::QuotaExceeded => libc::EDQUOT,
+        Code::TooManyLinks => libc::EMLINK,
+        Code::Unsupported => libc::EOPNOTSUPP,
+        Code::Unspecified | Code::NotLeader | Code::Busy | Code::SessionExpired | Code::Fenced => {
+            libc::EIO
+        }
+    }
+}
+
+fn describe(failure: &Failure) -> String {
+    match errno(failure.code()) {
+        _ if !failure.detail.is_empty() => failure.detail.clone(),
+        libc::EIO => format!("the cluster answered {:?}", failure.code()),
+        errno => io::Error::from_raw_os_error(errno).to_string(),
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        match failure.code() {
+            Code::SessionExpired => Self::SessionLost,
+            _ => Self::Refused(failure),
+        }
+    }
+}
+
+impl From<Code> for Error {
+    fn from(code: Code) -> Self {
+        Failure::from(code).into()
+    }
+}
+
+/// For an answer that lacks what the protocol promises.
+pub fn malformed(what: &str) -> Error {
+    Failure::new(Code::Unspecified, format!("a node's answer has no valid {what}")).into()
+}

@@ -1,0 +1,154 @@
+//! Open files. All of one client's handles on an inode share an `OpenInode`.
+
+mod block_cache;
+mod map;
+mod open_table;
+mod read;
+mod read_ahead;
+mod write;
+mod write_memory;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sluicefs_proto::id::InodeId;
+use sluicefs_proto::message::{Caller, Code, FileMap, Inode, Open, mode, query};
+
+pub use self::block_cache::BlockCache;
+use self::open_table::OpenInode;
+pub use self::open_table::OpenTable;
+pub use self::read::Data;
+use self::read_ahead::Stream;
+pub use self::write::Position;
+pub use self::write_memory::WriteMemory;
+use crate::error::Result;
+use crate::filesystem::Client;
+
+/// How to open a file.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct OpenOptions {
+    /// For reading.
+    pub read: bool,
+    /// For writing.
+    pub write: bool,
+    /// To run it, which needs that permission in place of read.
+    pub execute: bool,
+    /// Cut it to nothing first.
+    pub truncate: bool,
+    /// When creating: fail if the name is taken.
+    pub exclusive: bool,
+}
+
+impl OpenOptions {
+    /// For reading only.
+    pub const READ: Self =
+        Self { read: true, write: false, execute: false, truncate: false, exclusive: false };
+    /// For writing only, from empty.
+    pub const OVERWRITE: Self = Self { read: false, write: true, truncate: true, ..Self::READ };
+    /// For reading and writing, as it is.
+    pub const UPDATE: Self = Self { write: true, ..Self::READ };
+}
+
+/// An open file. It outlives its name, on whichever client that is removed.
+///
+/// Dropping it commits its writes in the background. Only [`close`](Self::close) and
+/// [`sync`](Self::sync) say whether they were saved.
+pub struct File {
+    client: Arc<Client>,
+    inode: Arc<OpenInode>,
+    caller: Arc<Caller>,
+    options: OpenOptions,
+    /// For a writer: how often the inode's writes had failed when it was opened.
+    failures_before: u64,
+    stream: Mutex<Stream>,
+}
+
+impl File {
+    pub(crate) async fn open(
+        client: &Arc<Client>,
+        caller: &Caller,
+        id: InodeId,
+        options: OpenOptions,
+    ) -> Result<Self> {
+        let bit = |wanted, access| if wanted { access } else { 0 };
+        let access = bit(options.read && !options.execute, mode::READ)
+            | bit(options.write || options.truncate, mode::WRITE)
+            | bit(options.execute, mode::EXECUTE);
+        // Registered before asking, so that any claim made from now on includes it.
+        let inode = client.files.register(id)?;
+        let asked = client.cluster.environment().clock.now();
+        let map: FileMap =
+            client.query(caller, query::Kind::Open(Open { inode: id.0, access })).await?;
+        if map.inode.as_ref().is_some_and(|found| inode.may_be_freed(found)) {
+            return Err(Code::Stale.into());
+        }
+        inode.state.lock().map.add(map, asked)?;
+        Ok(Self::new(client, caller, inode, options))
+    }
+
+    pub(crate) fn created(
+        client: &Arc<Client>,
+        caller: &Caller,
+        inode: Arc<OpenInode>,
+        attributes: Inode,
+        options: OpenOptions,
+    ) -> Self {
+        inode.state.lock().map.learn(&attributes);
+        Self::new(client, caller, inode, options)
+    }
+
+    fn new(
+        client: &Arc<Client>,
+        caller: &Caller,
+        inode: Arc<OpenInode>,
+        options: OpenOptions,
+    ) -> Self {
+        let failures_before =
+            if options.write { inode.state.lock().writes.add_writer() } else { 0 };
+        let (client, caller) = (Arc::clone(client), Arc::new(caller.clone()));
+        Self { client, inode, caller, options, failures_before, stream: Mutex::default() }
+    }
+
+    /// Its inode.
+    pub fn id(&self) -> InodeId {
+        self.inode.id
+    }
+
+    /// How it was opened.
+    pub fn options(&self) -> OpenOptions {
+        self.options
+    }
+
+    /// Its attributes as this client last knew them, with no call to the cluster.
+    pub fn attributes(&self) -> Inode {
+        let state = self.inode.state.lock();
+        state.writes.overlay(state.map.inode().clone())
+    }
+
+    /// Returns once all that this client has written to the file is durable and visible everywhere.
+    pub async fn sync(&self) -> Result<()> {
+        self.inode.settle().await;
+        self.check_saved()
+    }
+
+    /// Syncs a file that was opened for writing, and closes it.
+    pub async fn close(self) -> Result<()> {
+        if self.options.write { self.sync().await } else { Ok(()) }
+    }
+
+    /// Once writes have been lost, a handle that could have made them keeps failing.
+    fn check_saved(&self) -> Result<()> {
+        if !self.options.write {
+            return Ok(());
+        }
+        self.inode.state.lock().writes.check(self.failures_before)
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        if self.options.write {
+            self.inode.state.lock().writes.remove_writer(self.failures_before);
+        }
+    }
+}

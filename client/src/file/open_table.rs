@@ -1,0 +1,113 @@
+//! The inodes that a client has open, which is what keeps them alive after their names go.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use event_listener::Event;
+use parking_lot::Mutex;
+use sluicefs_proto::id::InodeId;
+use sluicefs_proto::limits::MAX_OPEN_INODES;
+use sluicefs_proto::message::Inode;
+
+use super::map::ExtentMap;
+use super::write::WriteBehind;
+use crate::error::{Error, Result};
+
+#[derive(Default)]
+pub struct OpenTable(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    open: BTreeMap<InodeId, Weak<OpenInode>>,
+    /// The group may free orphans up to this log index that were not open when it was reached.
+    passed: u64,
+}
+
+pub struct OpenInode {
+    pub id: InodeId,
+    pub(super) state: Mutex<State>,
+    /// Fires when a stripe has been committed or has failed.
+    pub(super) settled: Event,
+    table: Arc<OpenTable>,
+    passed_before: u64,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub map: ExtentMap,
+    pub writes: WriteBehind,
+}
+
+impl OpenTable {
+    pub fn register(self: &Arc<Self>, id: InodeId) -> Result<Arc<OpenInode>> {
+        let mut table = self.0.lock();
+        if let Some(open) = table.open.get(&id).and_then(Weak::upgrade) {
+            return Ok(open);
+        }
+        if table.open.len() >= MAX_OPEN_INODES {
+            return Err(Error::TooManyOpen);
+        }
+        let open = Arc::new(OpenInode {
+            id,
+            state: Mutex::default(),
+            settled: Event::new(),
+            table: Arc::clone(self),
+            passed_before: table.passed,
+        });
+        table.open.insert(id, Arc::downgrade(&open));
+        Ok(open)
+    }
+
+    pub fn get(&self, id: InodeId) -> Option<Arc<OpenInode>> {
+        self.0.lock().open.get(&id)?.upgrade()
+    }
+
+    pub fn all(&self) -> Vec<Arc<OpenInode>> {
+        self.0.lock().open.values().filter_map(Weak::upgrade).collect()
+    }
+
+    pub fn holds_all(&self, ids: &[u64]) -> bool {
+        let table = self.0.lock();
+        ids.iter().all(|&id| table.open.contains_key(&InodeId(id)))
+    }
+
+    /// Promises to open no more orphans made up to `index`, and returns what is open now.
+    pub fn pass(&self, index: u64) -> Vec<u64> {
+        let mut table = self.0.lock();
+        table.passed = table.passed.max(index);
+        table.open.keys().map(|id| id.0).collect()
+    }
+}
+
+impl OpenInode {
+    /// Whether it is an orphan that this client had already let go when it began to open it.
+    pub fn may_be_freed(&self, inode: &Inode) -> bool {
+        (1..=self.passed_before).contains(&inode.orphaned_at)
+    }
+
+    /// Takes note of attributes from the cluster, and returns them as this client's writes left them.
+    pub async fn observe(&self, inode: Inode) -> Inode {
+        self.state.lock().map.learn(&inode);
+        // Where appended bytes land is known only once they are committed.
+        if self.state.lock().writes.has_appends() {
+            self.settle().await;
+        }
+        let state = self.state.lock();
+        let known = state.map.inode();
+        state.writes.overlay(if known.data_version > inode.data_version {
+            known.clone()
+        } else {
+            inode
+        })
+    }
+}
+
+impl Drop for OpenInode {
+    fn drop(&mut self) {
+        // The inode may have been registered anew since the last handle went.
+        let mut table = self.table.0.lock();
+        if table.open.get(&self.id).is_some_and(|entry| entry.strong_count() == 0) {
+            table.open.remove(&self.id);
+        }
+    }
+}

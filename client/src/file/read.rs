@@ -1,0 +1,196 @@
+//! Reads: from the extent map to blocks that were read ahead, or to exact ranges of shards.
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use sluicefs_fabric::Buffer;
+use sluicefs_proto::message::{FileMap, GetMap, query};
+
+use super::File;
+use super::map::{BLOCK_BYTES, Page, Piece};
+use crate::error::{Error, Result, malformed};
+use crate::stripe::Span;
+
+/// An open file is checked for other clients' changes this often, and at each read of its end.
+const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// The most that one [`File::read`] returns.
+const MAX_READ_BYTES: usize = 16 << 20;
+const PARALLEL_PIECES: usize = 32;
+
+/// The bytes of one read, still in the buffers that they arrived in.
+#[derive(Debug, Default)]
+pub struct Data {
+    len: usize,
+    /// In order. What lies between them is zeros.
+    segments: Vec<Segment>,
+}
+
+#[derive(Debug)]
+struct Segment {
+    at: usize,
+    buffer: Arc<Buffer>,
+    range: Range<usize>,
+}
+
+impl Data {
+    /// How many bytes were read.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the read began at or past the end of the file.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The bytes in one piece. They are copied only if they are in several.
+    pub fn bytes(&self) -> Cow<'_, [u8]> {
+        if let [only] = &self.segments[..]
+            && only.range.len() == self.len
+        {
+            return Cow::Borrowed(&only.buffer[only.range.clone()]);
+        }
+        let mut bytes = Vec::with_capacity(self.len);
+        for segment in &self.segments {
+            bytes.resize(segment.at, 0);
+            bytes.extend_from_slice(&segment.buffer[segment.range.clone()]);
+        }
+        bytes.resize(self.len, 0);
+        Cow::Owned(bytes)
+    }
+}
+
+fn distance(from: u64, to: u64) -> usize {
+    usize::try_from(to - from).expect("both lie within one read")
+}
+
+impl File {
+    /// Reads `length` bytes, or fewer at the end of the file or past 16 MiB.
+    pub async fn read(&self, offset: u64, length: usize) -> Result<Data> {
+        if !self.options.read {
+            return Err(Error::WrongAccess);
+        }
+        let range = offset..offset.saturating_add(length.min(MAX_READ_BYTES) as u64);
+        self.catch_up(&range).await?;
+        let sequential = self.stream.lock().advance(&range);
+        let (mut retry, mut last_version) = (self.client.cluster.retry(), None);
+        loop {
+            let error = match self.read_range(range.clone(), sequential).await {
+                Err(error @ Error::NotRead { .. }) => error,
+                result => return result,
+            };
+            // The stripe may have been replaced and freed, or its devices may have moved.
+            self.load_page(offset).await?;
+            self.client.stripes.refresh().await?;
+            let version = Some(self.inode.state.lock().map.inode().data_version);
+            let hopeless = version == last_version && !error.is_passing_read_failure();
+            if hopeless || !retry.pause().await {
+                return Err(error);
+            }
+            last_version = version;
+        }
+    }
+
+    /// Makes the map include this client's writes to `range`, and other clients' recent commits.
+    async fn catch_up(&self, range: &Range<u64>) -> Result<()> {
+        let now = self.client.cluster.environment().clock.now();
+        let (dirty, doubtful) = {
+            let state = self.inode.state.lock();
+            let size = state.map.inode().size;
+            let old = state.map.is_older_than(now.saturating_sub(RECHECK_INTERVAL));
+            (state.writes.affects(range, size), old || range.start >= size)
+        };
+        if dirty {
+            self.inode.settle().await;
+        } else if doubtful {
+            let inode = self.client.get_inode(self.id()).await?;
+            self.inode.state.lock().map.confirm(&inode, now);
+        }
+        // The old bytes of a range whose write was lost would be wrong ones.
+        self.check_saved()
+    }
+
+    async fn load_page(&self, offset: u64) -> Result<Arc<Page>> {
+        let asked = self.client.cluster.environment().clock.now();
+        let ask = query::Kind::GetMap(GetMap { inode: self.id().0, offset });
+        let map: FileMap = self.client.query(&self.caller, ask).await?;
+        let page = self.inode.state.lock().map.add(map, asked)?;
+        if page.range.contains(&offset) { Ok(page) } else { Err(malformed("extent map")) }
+    }
+
+    async fn read_range(&self, range: Range<u64>, sequential: bool) -> Result<Data> {
+        let (mut pieces, mut at) = (Vec::new(), range.start);
+        while at < range.end {
+            let cached = self.inode.state.lock().map.page(at);
+            let page = match cached {
+                Some(page) => page,
+                None => self.load_page(at).await?,
+            };
+            let end = range.end.min(page.range.end).min(page.file_bytes).max(at);
+            let first = pieces.len();
+            pieces.extend(page.pieces(at..end));
+            if sequential {
+                self.read_ahead(&page, &pieces[first..]);
+            }
+            at = end;
+            if at >= page.file_bytes {
+                break;
+            }
+        }
+        let reads = stream::iter(pieces).map(|piece| self.read_piece(range.start, piece));
+        let segments = reads.buffered(PARALLEL_PIECES).try_collect().await?;
+        Ok(Data { len: distance(range.start, at), segments })
+    }
+
+    fn read_ahead(&self, page: &Page, wanted_now: &[Piece]) {
+        let now = self.client.cluster.environment().clock.now();
+        let ahead = {
+            let mut stream = self.stream.lock();
+            let share_bytes = self.client.blocks.share_bytes(now, &mut stream.counted);
+            if share_bytes < u64::from(BLOCK_BYTES) {
+                return;
+            }
+            stream.extend(share_bytes, page.range.end.min(page.file_bytes))
+        };
+        let ahead = page.pieces(ahead);
+        wanted_now
+            .iter()
+            .chain(&ahead)
+            .filter_map(|piece| piece.block)
+            .for_each(|block| self.fetch(block));
+    }
+
+    fn fetch(&self, block: Span) {
+        let Some(arrival) = self.client.blocks.admit(&block) else { return };
+        let client = Arc::clone(&self.client);
+        let task = async move {
+            match client.stripes.get(block, &client.pool).await {
+                Ok(buffer) => drop(arrival.send(Arc::new(buffer))),
+                // Whoever needs the bytes asks for them again, and gets the error.
+                Err(_) => client.blocks.remove(&block),
+            }
+        };
+        self.client.cluster.environment().clock.spawn(task.boxed());
+    }
+
+    async fn read_piece(&self, read_start: u64, piece: Piece) -> Result<Segment> {
+        let Piece { file_offset, span, block } = piece;
+        let (at, length) = (distance(read_start, file_offset), span.length as usize);
+        if let Some(block) = block
+            && let Some(arrival) = self.client.blocks.get(&block)
+            && let Ok(buffer) = arrival.await
+        {
+            let start = (span.offset - block.offset) as usize;
+            // Dropping a block behind its reader keeps the same few buffers in the CPU's cache.
+            if start + length == buffer.len() {
+                self.client.blocks.remove(&block);
+            }
+            return Ok(Segment { at, buffer, range: start..start + length });
+        }
+        let buffer = Arc::new(self.client.stripes.get(span, &self.client.pool).await?);
+        Ok(Segment { at, buffer, range: 0..length })
+    }
+}

@@ -1,0 +1,101 @@
+//! The task that takes one stripe from its first byte to its commit.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::channel::mpsc;
+use futures::future::{Either, select};
+use futures::{StreamExt, TryStreamExt, stream};
+use sluicefs_proto::id::Generation;
+use sluicefs_proto::limits::MAX_STRIPE_CHUNKS;
+use sluicefs_proto::message::operation::Kind;
+use sluicefs_proto::message::{Chunk, Commit, FileWrites, Inode, Stripe};
+
+use super::chunker::Outgoing;
+use super::queue::Started;
+use crate::error::Result;
+use crate::file::open_table::OpenInode;
+use crate::filesystem::{Client, only_inode};
+use crate::session::Reservation;
+
+/// How long a stripe stays open. It bounds what a client that dies loses, and how far behind a
+/// reader elsewhere can be.
+const OPEN_FOR: Duration = Duration::from_secs(1);
+
+/// A stripe whose shards are on the devices.
+struct Stored {
+    reservation: Reservation,
+    chunks: Vec<(Chunk, Generation)>,
+}
+
+pub async fn carry(
+    client: Arc<Client>,
+    inode: Arc<OpenInode>,
+    Started { number, chunks }: Started,
+) {
+    let timer = client.cluster.environment().clock.sleep(OPEN_FOR);
+    let stored = match select(pin!(store(&client, chunks)), timer).await {
+        Either::Left((stored, _)) => stored,
+        Either::Right(((), storing)) => {
+            inode.state.lock().writes.seal_if_last(number);
+            storing.await
+        }
+    };
+    // Even a failure waits its turn, since the stripes before it are still good.
+    inode.wait_until(|writes| writes.is_settled_through(number - 1)).await;
+    if inode.state.lock().writes.oldest(number).is_none() {
+        return;
+    }
+    let committed = match stored {
+        Ok(stored) => commit(&client, &inode, number, stored).await,
+        Err(error) => Err(error),
+    };
+    let mut state = inode.state.lock();
+    match committed {
+        Ok(attributes) => {
+            state.map.learn(&attributes);
+            state.writes.committed(number);
+        }
+        Err(error) => {
+            tracing::error!("writes to inode {} were not saved: {error}", inode.id);
+            state.writes.fail(error);
+        }
+    }
+    drop(state);
+    inode.settled.notify(usize::MAX);
+}
+
+async fn store(client: &Client, chunks: mpsc::UnboundedReceiver<Outgoing>) -> Result<Stored> {
+    let reservation = client.session().await?.reserve_stripe().await?;
+    let stripe = reservation.stripe;
+    let puts = chunks.zip(stream::iter(0..)).map(|(chunk, index)| async move {
+        let Outgoing { payload, _charge } = chunk;
+        client.stripes.put(client.stripes.shard(stripe, index), payload).await
+    });
+    // The memory account, not this number, bounds the puts in flight.
+    let chunks = puts.buffered(MAX_STRIPE_CHUNKS).try_collect().await?;
+    Ok(Stored { reservation, chunks })
+}
+
+async fn commit(client: &Client, inode: &OpenInode, number: u64, stored: Stored) -> Result<Inode> {
+    let Stored { mut reservation, chunks } = stored;
+    let (caller, commit) = {
+        let state = inode.state.lock();
+        let sealed = state.writes.oldest(number).expect("only its own task settles the oldest");
+        let stripe = Stripe {
+            id: reservation.stripe.0,
+            length: sealed.length,
+            chunk_bytes: client.cluster.options().chunk_bytes.try_into().expect("it was checked"),
+            protection: Some(client.stripes.placement().protection),
+            generation: chunks.iter().map(|(_, generation)| generation.0).min().unwrap_or(0),
+            chunks: chunks.iter().map(|(chunk, _)| *chunk).collect(),
+        };
+        let writes = sealed.writes.clone();
+        let files = vec![FileWrites { inode: inode.id.0, writes, mtime_ns: sealed.mtime_ns }];
+        (Arc::clone(&sealed.caller), Commit { stripe: Some(stripe), files })
+    };
+    let outcome = reservation.session.submit(&caller, Kind::Commit(commit)).await?;
+    reservation.committed = true;
+    only_inode(outcome)
+}

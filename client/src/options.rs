@@ -1,0 +1,62 @@
+//! How a client reaches its cluster, and what it may use.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use sluicefs_proto::tls::Identity;
+
+/// Where a cluster is, and how to be let in.
+#[derive(Clone)]
+pub struct Access {
+    /// The control addresses of some of its nodes.
+    pub nodes: Vec<SocketAddr>,
+    /// Its CA's certificate, as PEM.
+    pub ca: String,
+    /// Who this client is.
+    pub credential: Credential,
+}
+
+/// What a client shows the nodes.
+#[derive(Clone)]
+pub enum Credential {
+    /// A token.
+    Token(String),
+    /// A node's certificate, for work that nodes do as clients.
+    Node(Identity),
+}
+
+/// A client's limits.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// How long a call keeps trying while there is no quorum, or no device for its data.
+    pub timeout: Duration,
+    /// Bounds file data in memory. Writes wait when their share is full.
+    pub memory_bytes: usize,
+    /// The size of the chunks that this client writes: from 4 KiB to 4 MiB.
+    pub chunk_bytes: usize,
+    /// Threads that poll connections.
+    pub io_threads: usize,
+    /// Whether data on the wire carries NVMe/TCP digests.
+    pub digests: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self {
+            timeout: Duration::from_secs(120),
+            memory_bytes: 512 << 20,
+            chunk_bytes: 2 << 20,
+            io_threads: cores.div_ceil(8).min(8),
+            digests: true,
+        }
+    }
+}
+
+/// Each of these has a quarter of the memory: chunks being filled, chunks being put, read-ahead,
+/// and free buffers.
+impl Options {
+    pub(crate) fn memory_share_bytes(&self) -> usize {
+        self.memory_bytes / 4
+    }
+}

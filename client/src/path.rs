@@ -1,0 +1,54 @@
+//! Paths, for callers that have no kernel to walk them.
+
+use sluicefs_proto::id::InodeId;
+use sluicefs_proto::message::{Caller, Code, Inode};
+
+use crate::error::{Error, Result};
+use crate::filesystem::Filesystem;
+
+/// As in Linux.
+const MAX_LINKS_FOLLOWED: usize = 40;
+const MAX_PATH_BYTES: usize = 4095;
+
+/// The names in `path`, last first. A final slash adds a `.`, so that it asks for a directory.
+fn steps(path: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    let end = path.ends_with(b"/").then(|| b".".to_vec());
+    let names = path.rsplit(|&byte| byte == b'/').filter(|name| !name.is_empty());
+    end.into_iter().chain(names.map(<[u8]>::to_vec))
+}
+
+impl Filesystem {
+    /// What `path` names, from the filesystem's root. Symbolic links are followed, but the last
+    /// name's only if `follow`; an absolute target starts from the filesystem's root too.
+    pub async fn resolve(&self, caller: &Caller, path: &[u8], follow: bool) -> Result<Inode> {
+        if path.len() > MAX_PATH_BYTES {
+            return Err(Code::NameTooLong.into());
+        }
+        let root = self.stat(InodeId::ROOT).await?;
+        let (mut here, mut followed) = (root.clone(), 0);
+        let mut remaining: Vec<Vec<u8>> = steps(path).collect();
+        while let Some(name) = remaining.pop() {
+            if !here.is_directory() {
+                return Err(Code::NotDirectory.into());
+            }
+            let next = match name.as_slice() {
+                b"." => continue,
+                b".." => self.stat(InodeId(here.parent)).await?,
+                name => self.lookup(caller, InodeId(here.id), name).await?,
+            };
+            if !next.is_symlink() || remaining.is_empty() && !follow {
+                here = next;
+                continue;
+            }
+            followed += 1;
+            if followed > MAX_LINKS_FOLLOWED {
+                return Err(Error::LinkLoop);
+            }
+            if next.target.starts_with(b"/") {
+                here = root.clone();
+            }
+            remaining.extend(steps(&next.target));
+        }
+        Ok(here)
+    }
+}

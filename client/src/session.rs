@@ -1,0 +1,266 @@
+//! A session with a filesystem's group: exactly-once batches, ranges of ids, and tickets.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use sluicefs_proto::id::{GroupId, InodeId, StripeId};
+use sluicefs_proto::limits::{INODE_RANGE, SESSION_TERM, STRIPE_RANGE, TICKET_TERM};
+use sluicefs_proto::message::operation::Kind;
+use sluicefs_proto::message::request::Ask;
+use sluicefs_proto::message::{
+    self, Batch, Caller, Claim, CloseSession, Grant, OpenSession, Operation, Outcome, Outcomes,
+    RenewSession, Renewal,
+};
+use sluicefs_proto::ticket::SignedTicket;
+
+use crate::cluster::Cluster;
+use crate::error::{Result, malformed};
+use crate::file::OpenTable;
+
+/// Deleted files' space comes back only after every session's next renewal.
+pub const RENEW_INTERVAL: Duration = Duration::from_secs(1);
+const TICKET_REFRESH: Duration = Duration::from_secs(TICKET_TERM.as_secs() / 5);
+
+pub struct Session {
+    cluster: Cluster,
+    group: GroupId,
+    id: u64,
+    state: Mutex<State>,
+    /// Held while asking for ids, so that callers who run out together get one range.
+    granting: futures::lock::Mutex<()>,
+}
+
+#[derive(Default)]
+struct State {
+    next_sequence: u64,
+    unsettled: BTreeSet<u64>,
+    inodes: Ids,
+    stripes: Ids,
+    /// Stripes that have been handed out and may yet be committed.
+    uncommitted: BTreeSet<u64>,
+    /// The highest stripe that was given up. Its shards can be swept once the floor has passed it.
+    abandoned: Option<u64>,
+    /// When the last renewal that succeeded was sent.
+    renewed: Duration,
+    /// The Unix time at which tickets were last asked for.
+    ticketed: Option<Duration>,
+    /// What the group has recorded of the last claim.
+    passed: u64,
+    claimed: Vec<u64>,
+}
+
+#[derive(Default)]
+struct Ids {
+    ranges: VecDeque<Range<u64>>,
+    /// The end of the newest range.
+    end: u64,
+}
+
+impl Ids {
+    fn add(&mut self, firsts: &[u64], length: u64) {
+        if let Some(&first) = firsts.last().filter(|&&first| first >= self.end) {
+            self.end = first + length;
+            self.ranges.push_back(first..self.end);
+        }
+    }
+
+    fn take(&mut self) -> Option<u64> {
+        let id = self.ranges.front_mut()?.next();
+        self.ranges.pop_front_if(|range| range.is_empty());
+        id
+    }
+
+    fn next(&self) -> u64 {
+        self.ranges.front().map_or(self.end, |range| range.start)
+    }
+
+    fn remaining(&self) -> u64 {
+        self.ranges.iter().map(|range| range.end - range.start).sum()
+    }
+}
+
+impl State {
+    fn add_ids(&mut self, record: &message::Session) {
+        self.inodes.add(&record.inode_ranges, INODE_RANGE);
+        self.stripes.add(&record.stripe_ranges, STRIPE_RANGE);
+    }
+
+    fn stripe_floor(&self) -> u64 {
+        self.uncommitted.first().copied().unwrap_or_else(|| self.stripes.next())
+    }
+}
+
+/// A stripe id that only this session can commit. Dropping it gives that right up.
+pub struct Reservation {
+    pub session: Arc<Session>,
+    pub stripe: StripeId,
+    pub committed: bool,
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let mut state = self.session.state.lock();
+        state.uncommitted.remove(&self.stripe.0);
+        if !self.committed {
+            state.abandoned = state.abandoned.max(Some(self.stripe.0));
+        }
+    }
+}
+
+/// A batch that is being waited for. Once it is dropped, later batches fence it.
+struct Unsettled<'a>(&'a Session, u64);
+
+impl Drop for Unsettled<'_> {
+    fn drop(&mut self) {
+        self.0.state.lock().unsettled.remove(&self.1);
+    }
+}
+
+impl Session {
+    pub async fn open(cluster: &Cluster, group: GroupId, files: &OpenTable) -> Result<Self> {
+        let ask = Ask::OpenSession(OpenSession { nonce: cluster.environment().random() });
+        let record: message::Session = cluster.call(group, ask).await?;
+        let mut state = State::default();
+        state.add_ids(&record);
+        // With files still open from a lost session, `passed` stays zero, which forces a claim.
+        if files.pass(record.passed).is_empty() {
+            state.passed = record.passed;
+        }
+        let (cluster, state, granting) = (cluster.clone(), Mutex::new(state), Default::default());
+        let session = Self { cluster, group, id: record.id, state, granting };
+        session.maintain(files).await?;
+        Ok(session)
+    }
+
+    pub async fn close(&self) -> Result<()> {
+        self.submit(&Caller::default(), Kind::CloseSession(CloseSession {})).await.map(drop)
+    }
+
+    /// Whether so much of the term has passed unrenewed that it may be over.
+    pub fn is_in_doubt(&self) -> bool {
+        self.cluster.environment().clock.now() > self.state.lock().renewed + SESSION_TERM / 2
+    }
+
+    /// Applies the operation once, however often it has to be sent.
+    pub async fn submit(&self, caller: &Caller, kind: Kind) -> Result<Outcome> {
+        let operations = vec![Operation { caller: Some(caller.clone()), kind: Some(kind) }];
+        let batch = {
+            let mut state = self.state.lock();
+            let sequence = state.next_sequence;
+            state.next_sequence += 1;
+            state.unsettled.insert(sequence);
+            let settled_below = state.unsettled.first().copied().unwrap_or(sequence);
+            let stripe_floor = state.stripe_floor();
+            Batch { session: self.id, sequence, settled_below, stripe_floor, operations }
+        };
+        let _unsettled = Unsettled(self, batch.sequence);
+        let mut outcomes: Outcomes = self.cluster.call(self.group, Ask::Batch(batch)).await?;
+        let mut outcome = outcomes.outcomes.pop().ok_or_else(|| malformed("outcome"))?;
+        outcome.failure.take().map_or(Ok(outcome), |failure| Err(failure.into()))
+    }
+
+    pub async fn new_inode(&self) -> Result<InodeId> {
+        self.take_id(|state| state.inodes.take()).await.map(InodeId)
+    }
+
+    pub async fn reserve_stripe(self: Arc<Self>) -> Result<Reservation> {
+        let reserve = |state: &mut State| {
+            let stripe = state.stripes.take()?;
+            state.uncommitted.insert(stripe);
+            Some(stripe)
+        };
+        let stripe = StripeId(self.take_id(reserve).await?);
+        Ok(Reservation { session: self, stripe, committed: false })
+    }
+
+    async fn take_id(&self, take: impl Fn(&mut State) -> Option<u64>) -> Result<u64> {
+        loop {
+            if let Some(id) = take(&mut self.state.lock()) {
+                return Ok(id);
+            }
+            self.replenish().await?;
+        }
+    }
+
+    /// Asks for more ids of each kind that has run low.
+    async fn replenish(&self) -> Result<()> {
+        let _granting = self.granting.lock().await;
+        let grant = {
+            let state = self.state.lock();
+            Grant {
+                inodes: state.inodes.remaining() < INODE_RANGE / 2,
+                stripes: state.stripes.remaining() < STRIPE_RANGE / 2,
+            }
+        };
+        if grant.inodes || grant.stripes {
+            let outcome = self.submit(&Caller::default(), Kind::Grant(grant)).await?;
+            // A stripe's ticket must be in place before its id is handed out.
+            self.renew(true).await?;
+            self.state.lock().add_ids(&outcome.session.ok_or_else(|| malformed("grant"))?);
+        }
+        Ok(())
+    }
+
+    async fn renew(&self, force_tickets: bool) -> Result<Renewal> {
+        let environment = self.cluster.environment();
+        let (sent, unix_time) = (environment.clock.now(), environment.clock.unix_time());
+        let ticketed = self.state.lock().ticketed;
+        let want_tickets =
+            force_tickets || ticketed.is_none_or(|then| unix_time.abs_diff(then) > TICKET_REFRESH);
+        let ask = Ask::RenewSession(RenewSession { session: self.id, want_tickets });
+        let renewal: Renewal = self.cluster.call(self.group, ask).await?;
+        for ticket in &renewal.tickets {
+            let ticket = ticket.as_slice().try_into().map_err(|_| malformed("ticket"))?;
+            environment.shards.present(SignedTicket(ticket));
+        }
+        let mut state = self.state.lock();
+        state.renewed = state.renewed.max(sent);
+        if want_tickets {
+            state.ticketed = Some(unix_time);
+        }
+        Ok(renewal)
+    }
+
+    /// Renews the session, and tells the group what it needs to know to free space. Calls must not
+    /// overlap.
+    pub async fn maintain(&self, files: &OpenTable) -> Result<()> {
+        let renewal = self.renew(false).await?;
+        let (needed, floor) = {
+            let state = self.state.lock();
+            let needed = renewal.newest_orphan > state.passed
+                || state.abandoned.is_some_and(|stripe| stripe < state.stripe_floor())
+                || !files.holds_all(&state.claimed);
+            (needed, state.stripe_floor())
+        };
+        if needed {
+            let claim = Claim { passed: renewal.index, open: files.pass(renewal.index) };
+            // If the answer is lost, what the group holds for us is unknown: claim again.
+            self.state.lock().passed = 0;
+            let outcome = self.submit(&Caller::default(), Kind::Claim(claim)).await?;
+            let mut state = self.state.lock();
+            (state.passed, state.claimed) = (renewal.index, outcome.claimed);
+            state.abandoned.take_if(|stripe| *stripe < floor);
+        }
+        self.replenish().await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_run_on_into_the_next_range_and_a_repeated_grant_adds_nothing() {
+        let mut ids = Ids::default();
+        ids.add(&[10], 2);
+        assert_eq!(ids.take(), Some(10));
+        ids.add(&[10, 40], 2);
+        ids.add(&[10, 40], 2);
+        assert_eq!((ids.next(), ids.remaining()), (11, 3));
+        assert_eq!(std::iter::from_fn(|| ids.take()).collect::<Vec<_>>(), [11, 40, 41]);
+        assert_eq!(ids.next(), 42);
+    }
+}
