@@ -1,0 +1,358 @@
+//! A reactor: one thread that owns some connections, a lane to every device, the stores of some
+//! devices, and its buffers. It runs each piece of work to completion and never waits inside one.
+
+mod buffers;
+mod connection;
+mod listener;
+mod mailbox;
+mod pacer;
+mod parts;
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant, SystemTime};
+
+use mio::net::TcpStream;
+use mio::{Events, Interest, Token};
+use slab::Slab;
+use sluicefs_fabric::tcp::TcpTargetQueue;
+use sluicefs_proto::nvme::ShardCommand;
+
+use self::buffers::Buffers;
+pub(crate) use self::buffers::MIN_BUFFER_BYTES;
+use self::connection::Connection;
+pub(crate) use self::listener::Listener;
+pub(crate) use self::mailbox::Mailbox;
+use self::mailbox::{MAILBOX_MESSAGES, Message, Post};
+use self::pacer::Pacer;
+pub(crate) use self::parts::{Attachment, Parts};
+use crate::Poll;
+use crate::controller::{Endpoint, Subsystem};
+use crate::store::{Job, Stop, Store};
+
+/// Timers count ticks, not the clock, so a target that was paused does not blame its hosts.
+const TICK: Duration = Duration::from_millis(250);
+
+/// Connections have their keys as tokens. The mailbox and the devices need only end a sleep.
+const LISTENER: Token = Token(usize::MAX - 1);
+const WAKE: Token = Token(usize::MAX - 2);
+
+/// Says where a job's answer goes, and which device it is for.
+#[derive(Clone, Copy)]
+struct Tag {
+    reactor: u16,
+    connection: u16,
+    request: u16,
+    device: u16,
+}
+
+impl From<Tag> for u64 {
+    fn from(tag: Tag) -> Self {
+        zerocopy::transmute!([tag.reactor, tag.connection, tag.request, tag.device])
+    }
+}
+
+impl From<u64> for Tag {
+    fn from(word: u64) -> Self {
+        let [reactor, connection, request, device]: [u16; 4] = zerocopy::transmute!(word);
+        Self { reactor, connection, request, device }
+    }
+}
+
+pub(crate) struct Reactor {
+    index: u16,
+    subsystem: Arc<Subsystem>,
+    poller: mio::Poll,
+    listener: Option<Listener>,
+    devices: Vec<Attachment>,
+    post: Post,
+    connections: Slab<Connection<TcpTargetQueue>>,
+    /// The connections that are due a turn.
+    scheduled: VecDeque<usize>,
+    /// The connections that wait for a buffer. Each gets one, then goes to the back.
+    line: VecDeque<usize>,
+    buffers: Buffers,
+    pacer: Pacer,
+    /// Whether a job has been given to a lane or a store since the last was polled.
+    devices_stirred: bool,
+}
+
+impl Reactor {
+    pub fn new(
+        index: u16,
+        parts: Parts,
+        subsystem: Arc<Subsystem>,
+        mailboxes: Arc<[Mailbox]>,
+        poll: Poll,
+        buffer_bytes: usize,
+    ) -> Self {
+        Self {
+            index,
+            subsystem,
+            poller: parts.poller,
+            listener: parts.listener,
+            devices: parts.devices,
+            post: Post::new(mailboxes),
+            connections: Slab::new(),
+            scheduled: VecDeque::new(),
+            line: VecDeque::new(),
+            buffers: Buffers::new(buffer_bytes),
+            pacer: Pacer::new(poll),
+            devices_stirred: false,
+        }
+    }
+
+    /// Serves until it is told to stop.
+    pub fn run(mut self) {
+        let mut events = Events::with_capacity(256);
+        let mut next_tick = Instant::now() + TICK;
+        let mut busy = true;
+        while !self.mailbox().is_stopping() {
+            let now = Instant::now();
+            let sleeps = !busy && !self.pacer.should_spin(now) && self.mailbox().may_sleep();
+            let timeout =
+                if sleeps { next_tick.saturating_duration_since(now) } else { Duration::ZERO };
+            match self.poller.poll(&mut events, Some(timeout)) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => events.clear(),
+                polled => polled.expect("a reactor's epoll set is valid"),
+            }
+            self.mailbox().woke();
+            let now = if sleeps { Instant::now() } else { now };
+            events.iter().for_each(|event| self.handle_event(event));
+            if now >= next_tick {
+                next_tick = now + TICK;
+                self.tick();
+            }
+            if self.turn() {
+                self.pacer.note_work(now);
+            }
+            busy = self.post.deliver() || self.has_work();
+        }
+        self.listener = None;
+        self.connections.clear();
+        self.devices.drain(..).filter_map(|device| device.store).for_each(Store::close);
+    }
+
+    fn mailbox(&self) -> &Mailbox {
+        &self.post.mailboxes[usize::from(self.index)]
+    }
+
+    fn has_work(&self) -> bool {
+        self.devices_stirred
+            || (!self.scheduled.is_empty() && !self.buffers.capsules_are_full())
+            || self.listener.as_ref().is_some_and(|listener| listener.ready)
+            || self.devices.iter().any(Attachment::must_be_polled)
+    }
+
+    fn handle_event(&mut self, event: &mio::event::Event) {
+        match (event.token(), &mut self.listener) {
+            (LISTENER, Some(listener)) => listener.ready = true,
+            (Token(key), _) => {
+                if let Some(queue) = self.connections.get_mut(key).and_then(Connection::queue) {
+                    queue.handle_event(event);
+                    self.schedule(key);
+                }
+            }
+        }
+    }
+
+    /// Does a bounded share of every kind of work. Returns whether there was any.
+    fn turn(&mut self) -> bool {
+        if let Some(listener) = self.listener.as_mut().filter(|listener| listener.ready) {
+            listener.accept(&mut self.post);
+        }
+        let mut worked = false;
+        for _ in 0..MAILBOX_MESSAGES {
+            match self.mailbox().take() {
+                Some(Message::Job(job)) => self.route(job),
+                Some(Message::Connection(stream)) => self.adopt(stream),
+                None => break,
+            }
+            worked = true;
+        }
+        worked |= self.poll_devices();
+        for at in 0..self.scheduled.len() {
+            self.read(self.scheduled[at]);
+        }
+        worked |= !self.scheduled.is_empty();
+        for _ in 0..self.scheduled.len() {
+            let key = self.scheduled.pop_front().expect("it was counted");
+            self.write(key);
+        }
+        // Another connection reads first next time, in case capsules fill up before the last.
+        self.scheduled.rotate_left(self.scheduled.len().min(1));
+        self.lend_buffers();
+        worked
+    }
+
+    fn adopt(&mut self, stream: TcpStream) {
+        let (key, options) = (self.connections.vacant_key(), self.subsystem.queue);
+        let queue = TcpTargetQueue::new(stream, self.buffers.pool.clone(), options);
+        let both = Interest::READABLE | Interest::WRITABLE;
+        let registry = self.poller.registry();
+        match queue
+            .and_then(|mut queue| registry.register(&mut queue, Token(key), both).map(|()| queue))
+        {
+            Ok(queue) => {
+                let connection = u16::try_from(key).expect("connections are capped");
+                let tag = Tag { reactor: self.index, connection, request: 0, device: 0 };
+                let endpoint = Endpoint::new(Arc::clone(&self.subsystem));
+                self.connections.insert(Connection::new(
+                    queue,
+                    endpoint,
+                    tag,
+                    options.queue_entries,
+                ));
+                self.schedule(key);
+            }
+            Err(error) => {
+                tracing::info!("could not take a host's connection: {error}");
+                self.mailbox().connections.fetch_sub(1, Relaxed);
+            }
+        }
+    }
+
+    fn schedule(&mut self, key: usize) {
+        if !std::mem::replace(&mut self.connections[key].scheduled, true) {
+            self.scheduled.push_back(key);
+        }
+    }
+
+    fn read(&mut self, key: usize) {
+        let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let now_unix_ms = u64::try_from(since_epoch.as_millis()).unwrap_or(u64::MAX);
+        while let Some(job) = self.connections[key].read(&mut self.buffers, now_unix_ms) {
+            self.begin(job);
+        }
+        self.join_line(key);
+        self.lend_buffers();
+        // The devices start on this connection's commands while the next connection is read.
+        if self.devices_stirred {
+            self.poll_devices();
+        }
+    }
+
+    fn write(&mut self, key: usize) {
+        let connection = &mut self.connections[key];
+        let mailbox = &self.post.mailboxes[usize::from(self.index)];
+        if connection.is_admin() && !std::mem::replace(&mut connection.counted_as_admin, true) {
+            mailbox.admin_queues.fetch_add(1, Relaxed);
+        }
+        connection.flush(&mut self.buffers);
+        if connection.is_finished() {
+            mailbox.admin_queues.fetch_sub(connection.counted_as_admin.into(), Relaxed);
+            mailbox.connections.fetch_sub(1, Relaxed);
+            self.connections.remove(key);
+            return self.line.retain(|waiting| *waiting != key);
+        }
+        connection.scheduled = false;
+        if connection.has_work() {
+            self.schedule(key);
+        }
+        self.join_line(key);
+    }
+
+    fn join_line(&mut self, key: usize) {
+        let connection = &mut self.connections[key];
+        if !connection.in_line && connection.wanted_bytes(&self.buffers).is_some() {
+            connection.in_line = true;
+            self.line.push_back(key);
+        }
+    }
+
+    /// Nobody passes the head of the line, so small requests cannot starve a large one.
+    fn lend_buffers(&mut self) {
+        while let Some(&key) = self.line.front() {
+            let connection = &mut self.connections[key];
+            match connection.wanted_bytes(&self.buffers) {
+                Some(bytes) if !self.buffers.can_lend(bytes) => return,
+                Some(_) => {
+                    let job = connection.lend(&mut self.buffers);
+                    self.line.rotate_left(1);
+                    self.schedule(key);
+                    job.into_iter().for_each(|job| self.begin(job));
+                }
+                None => {
+                    connection.in_line = false;
+                    self.line.pop_front();
+                }
+            }
+        }
+    }
+
+    fn begin(&mut self, job: Job) {
+        self.pacer.note_command(&job.command);
+        self.route(job);
+    }
+
+    fn route(&mut self, job: Job) {
+        let (tag, stop) = (Tag::from(job.tag), job.next_stop());
+        let device = &mut self.devices[usize::from(tag.device)];
+        let (key, request) = (usize::from(tag.connection), usize::from(tag.request));
+        let reactor = if stop == Stop::Store { device.owner } else { tag.reactor };
+        if reactor != self.index {
+            return self.post.send(reactor.into(), Message::Job(job));
+        }
+        match stop {
+            Stop::Store => {
+                device.had_put |= matches!(job.command, ShardCommand::Put { .. });
+                device.store.as_mut().expect("a device's owner has its store").submit(job);
+            }
+            Stop::Lane => device.lane.submit(job),
+            Stop::Pool => self.connections[key].release(request, &mut self.buffers),
+            Stop::Submitter => {
+                self.connections[key].finish(request, job.into_result(), &mut self.buffers)
+            }
+        }
+        match stop {
+            Stop::Store | Stop::Lane => self.devices_stirred = true,
+            Stop::Pool | Stop::Submitter => self.schedule(key),
+        }
+    }
+
+    /// Passes jobs between lanes and stores until none can move. Returns whether any did.
+    fn poll_devices(&mut self) -> bool {
+        let mut worked = false;
+        for index in 0..self.devices.len() {
+            loop {
+                while let Some(job) = self.devices[index].lane.poll() {
+                    worked = true;
+                    self.route(job);
+                }
+                // What the lane gave the store is polled next, so only the store's jobs stir anew.
+                self.devices_stirred = false;
+                while let Some(store) = &mut self.devices[index].store {
+                    let job = store.poll();
+                    self.subsystem.devices[index].publish(store.usage());
+                    let Some(job) = job else { break };
+                    worked = true;
+                    self.route(job);
+                }
+                if !self.devices_stirred {
+                    break;
+                }
+            }
+        }
+        worked
+    }
+
+    fn tick(&mut self) {
+        if let Some(listener) = &mut self.listener {
+            listener.ready = true;
+        }
+        for device in &mut self.devices {
+            if let (false, Some(store)) = (std::mem::take(&mut device.had_put), &mut device.store) {
+                store.settle();
+            }
+        }
+        for (key, connection) in &mut self.connections {
+            if connection.tick(TICK, self.subsystem.stall_timeout, &mut self.buffers)
+                && !std::mem::replace(&mut connection.scheduled, true)
+            {
+                self.scheduled.push_back(key);
+            }
+        }
+    }
+}

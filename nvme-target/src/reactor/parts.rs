@@ -1,0 +1,64 @@
+//! What a reactor is given before its thread starts, so that any failure is the caller's to see.
+
+use std::io;
+use std::os::fd::AsRawFd;
+
+use mio::unix::SourceFd;
+use mio::{Interest, Waker};
+
+use super::{LISTENER, Listener, Mailbox, WAKE};
+use crate::store::{Lane, Store};
+
+/// A reactor's hold on one device.
+pub(crate) struct Attachment {
+    pub(super) lane: Lane,
+    /// The reactor that has the store.
+    pub(super) owner: u16,
+    pub(super) store: Option<Store>,
+    /// Whether the store has had a put since the last tick.
+    pub(super) had_put: bool,
+}
+
+impl Attachment {
+    pub fn new(lane: Lane, owner: u16, store: Option<Store>) -> Self {
+        Self { lane, owner, store, had_put: false }
+    }
+
+    /// Whether it has work whose end would not wake a sleeper.
+    pub(super) fn must_be_polled(&self) -> bool {
+        (self.lane.readiness().is_none() && !self.lane.is_idle())
+            || self
+                .store
+                .as_ref()
+                .is_some_and(|store| store.readiness().is_none() && !store.is_idle())
+    }
+}
+
+/// What a reactor is made from.
+pub(crate) struct Parts {
+    pub(super) poller: mio::Poll,
+    pub(super) devices: Vec<Attachment>,
+    pub(super) listener: Option<Listener>,
+}
+
+impl Parts {
+    /// With no device yet, and the mailbox by which to reach the reactor.
+    pub fn new(mut listener: Option<Listener>) -> io::Result<(Self, Mailbox)> {
+        let poller = mio::Poll::new()?;
+        if let Some(listener) = &mut listener {
+            poller.registry().register(&mut listener.socket, LISTENER, Interest::READABLE)?;
+        }
+        let mailbox = Mailbox::new(Waker::new(poller.registry(), WAKE)?);
+        Ok((Self { poller, devices: Vec::new(), listener }, mailbox))
+    }
+
+    pub fn attach(&mut self, device: Attachment) -> io::Result<()> {
+        let store = device.store.as_ref().and_then(Store::readiness);
+        for fd in device.lane.readiness().into_iter().chain(store) {
+            let source = &mut SourceFd(&fd.as_raw_fd());
+            self.poller.registry().register(source, WAKE, Interest::READABLE)?;
+        }
+        self.devices.push(device);
+        Ok(())
+    }
+}

@@ -1,0 +1,136 @@
+//! Starting and stopping a target.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+
+use mio::net::TcpListener;
+use rustix::thread::{CpuSet, sched_setaffinity};
+use sluicefs_proto::nvme::NamespaceList;
+
+use crate::controller::{Gauge, Subsystem};
+use crate::reactor::{Attachment, Listener, Mailbox, Parts, Reactor};
+use crate::{DeviceUsage, Drive, Error, TargetConfig};
+
+/// A running target. Dropping it closes its connections, joins its threads and unlocks its drives.
+pub struct Target {
+    address: SocketAddr,
+    subsystem: Arc<Subsystem>,
+    mailboxes: Arc<[Mailbox]>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+/// If a reactor panics, jobs that pass through it would hang. So the whole target stops, and its
+/// devices show as failed.
+struct StopOnPanic(Arc<Subsystem>, Arc<[Mailbox]>);
+
+impl Target {
+    /// Serves `drives`, as namespaces 1, 2 and so on.
+    pub fn start(config: TargetConfig, drives: Vec<Drive>) -> Result<Self, Error> {
+        config.check()?;
+        check_drives(&drives)?;
+        let refused = |cause| Error::Listen { address: config.listen, cause };
+        // `mio` sets SO_REUSEADDR, so a killed node can have its port back at once.
+        let socket = TcpListener::bind(config.listen).map_err(refused)?;
+        let address = socket.local_addr().map_err(refused)?;
+
+        let mut listener = Some(Listener::new(socket, config.max_connections));
+        let reactors = (0..config.reactors).map(|_| Parts::new(listener.take()));
+        let (mut reactors, mailboxes): (Vec<_>, Vec<_>) =
+            reactors.collect::<Result<_, _>>().map_err(Error::Reactor)?;
+        let gauges = drives.iter().map(|drive| Gauge::new(drive.usage())).collect();
+        let count = u16::try_from(config.reactors).expect("the settings were checked");
+        for (drive, owner) in drives.into_iter().zip((0..count).cycle()) {
+            let lanes = reactors.iter().map(|_| drive.lane()).collect::<Result<Vec<_>, _>>()?;
+            let mut store = Some(drive.into_store());
+            for ((parts, lane), index) in reactors.iter_mut().zip(lanes).zip(0..) {
+                let device = Attachment::new(lane, owner, store.take_if(|_| index == owner));
+                parts.attach(device).map_err(Error::Reactor)?;
+            }
+        }
+
+        let subsystem = Arc::new(Subsystem::new(config.ticket_key, config.stall_timeout, gauges));
+        let mut target =
+            Self { address, subsystem, mailboxes: mailboxes.into(), threads: Vec::new() };
+        let buffer_bytes = config.buffer_bytes / config.reactors;
+        for (parts, index) in reactors.into_iter().zip(0..) {
+            let (subsystem, mailboxes) =
+                (Arc::clone(&target.subsystem), Arc::clone(&target.mailboxes));
+            let reactor =
+                Reactor::new(index, parts, subsystem, mailboxes, config.poll, buffer_bytes);
+            target.spawn(index, reactor, config.cores.get(usize::from(index)).copied())?;
+        }
+        Ok(target)
+    }
+
+    /// Where it listens.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// How full each device is, in the order they were given.
+    pub fn usage(&self) -> Vec<DeviceUsage> {
+        self.subsystem.devices.iter().map(Gauge::read).collect()
+    }
+
+    fn spawn(&mut self, index: u16, reactor: Reactor, core: Option<usize>) -> Result<(), Error> {
+        let guard = StopOnPanic(Arc::clone(&self.subsystem), Arc::clone(&self.mailboxes));
+        let (report, pinned) = mpsc::sync_channel(1);
+        let thread = thread::Builder::new().name(format!("reactor-{index}")).spawn(move || {
+            let _guard = guard;
+            // If this fails the target is dropped, which stops the reactor.
+            let _ = report.send(core.map_or(Ok(()), pin));
+            reactor.run();
+        });
+        self.threads.push(thread.map_err(Error::Reactor)?);
+        pinned.recv().expect("the thread reports before it can panic")
+    }
+}
+
+fn pin(core: usize) -> Result<(), Error> {
+    let mut cores = CpuSet::new();
+    cores.set(core);
+    sched_setaffinity(None, &cores).map_err(|_| {
+        Error::Config(format!(
+            "cores names core {core}, which this process may not use; see `lscpu`"
+        ))
+    })
+}
+
+fn check_drives(drives: &[Drive]) -> Result<(), Error> {
+    let mut ids = BTreeSet::new();
+    let problem = if drives.len() > NamespaceList::CAPACITY {
+        format!("a target takes at most {} devices; start another", NamespaceList::CAPACITY)
+    } else if let Some(twin) = drives.iter().find(|drive| !ids.insert(drive.id())) {
+        format!("two devices have the id {}, so one is a copy of the other; remove it", twin.id())
+    } else {
+        return Ok(());
+    };
+    Err(Error::Config(problem))
+}
+
+impl Drop for StopOnPanic {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.0.devices.iter().for_each(Gauge::mark_failed);
+            self.1.iter().for_each(Mailbox::stop);
+        }
+    }
+}
+
+impl Drop for Target {
+    fn drop(&mut self) {
+        self.mailboxes.iter().for_each(Mailbox::stop);
+        for thread in self.threads.drain(..) {
+            // A panic has been printed already.
+            let _ = thread.join();
+        }
+    }
+}
+
+impl std::fmt::Debug for Target {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Target({}, {} reactors)", self.address, self.threads.len())
+    }
+}
