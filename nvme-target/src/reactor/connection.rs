@@ -8,7 +8,6 @@
 //! ```
 
 use std::collections::VecDeque;
-use std::fmt::Display;
 use std::time::Duration;
 
 use sluicefs_fabric::target::{Data, Event, RequestId, TargetQueue};
@@ -336,7 +335,10 @@ impl<Q: TargetQueue> Connection<Q> {
         }
         let stalled = (self.stalled_for > stall_timeout).then_some("it stalled in a transfer");
         let Some(reason) = endpoint.tick(elapsed).or(stalled) else { return false };
-        log_drop(endpoint.is_io() && stalled.is_none(), reason);
+        // An I/O queue that merely follows its controller is no news.
+        if !endpoint.is_io() || stalled.is_some() {
+            tracing::info!("dropped a host's connection: {reason}");
+        }
         self.close(buffers);
         true
     }
@@ -351,14 +353,5 @@ impl<Q: TargetQueue> Connection<Q> {
                 self.requests[index] = None;
             }
         }
-    }
-}
-
-/// An I/O queue that merely follows its controller is no news.
-fn log_drop(is_routine: bool, reason: impl Display) {
-    if is_routine {
-        tracing::debug!("dropped a host's connection: {reason}");
-    } else {
-        tracing::info!("dropped a host's connection: {reason}");
     }
 }

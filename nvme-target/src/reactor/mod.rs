@@ -35,6 +35,9 @@ use crate::store::{Job, Stop, Store};
 /// Timers count ticks, not the clock, so a target that was paused does not blame its hosts.
 const TICK: Duration = Duration::from_millis(250);
 
+/// How much a lane verifies before the sockets get their turn.
+const LANE_TURN_BYTES: usize = 512 << 10;
+
 /// Connections have their keys as tokens. The mailbox and the devices need only end a sleep.
 const LISTENER: Token = Token(usize::MAX - 1);
 const WAKE: Token = Token(usize::MAX - 2);
@@ -75,8 +78,6 @@ pub(crate) struct Reactor {
     line: VecDeque<usize>,
     buffers: Buffers,
     pacer: Pacer,
-    /// Whether a job has been given to a lane or a store since the last was polled.
-    devices_stirred: bool,
 }
 
 impl Reactor {
@@ -100,7 +101,6 @@ impl Reactor {
             line: VecDeque::new(),
             buffers: Buffers::new(buffer_bytes),
             pacer: Pacer::new(poll),
-            devices_stirred: false,
         }
     }
 
@@ -140,8 +140,7 @@ impl Reactor {
     }
 
     fn has_work(&self) -> bool {
-        self.devices_stirred
-            || (!self.scheduled.is_empty() && !self.buffers.capsules_are_full())
+        (!self.scheduled.is_empty() && !self.buffers.capsules_are_full())
             || self.listener.as_ref().is_some_and(|listener| listener.ready)
             || self.devices.iter().any(Attachment::must_be_polled)
     }
@@ -229,7 +228,7 @@ impl Reactor {
         self.join_line(key);
         self.lend_buffers();
         // The devices start on this connection's commands while the next connection is read.
-        if self.devices_stirred {
+        if self.devices.iter().any(|device| device.store_stirred) {
             self.poll_devices();
         }
     }
@@ -307,34 +306,51 @@ impl Reactor {
             }
         }
         match stop {
-            Stop::Store | Stop::Lane => self.devices_stirred = true,
+            Stop::Store => device.store_stirred = true,
+            Stop::Lane => device.lane_stirred = true,
             Stop::Pool | Stop::Submitter => self.schedule(key),
         }
     }
 
-    /// Passes jobs between lanes and stores until none can move. Returns whether any did.
+    /// Polls every lane and store once. Returns whether any job moved.
     fn poll_devices(&mut self) -> bool {
         let mut worked = false;
         for index in 0..self.devices.len() {
-            loop {
-                while let Some(job) = self.devices[index].lane.poll() {
-                    worked = true;
-                    self.route(job);
-                }
-                // What the lane gave the store is polled next, so only the store's jobs stir anew.
-                self.devices_stirred = false;
-                while let Some(store) = &mut self.devices[index].store {
-                    let job = store.poll();
-                    self.subsystem.devices[index].publish(store.usage());
-                    let Some(job) = job else { break };
-                    worked = true;
-                    self.route(job);
-                }
-                if !self.devices_stirred {
-                    break;
-                }
+            // Stores go first and last: for the jobs that need a lane, and for those that had one.
+            worked |= self.poll_store(index);
+            worked |= self.poll_lane(index);
+            worked |= self.poll_store(index);
+        }
+        worked
+    }
+
+    fn poll_store(&mut self, index: usize) -> bool {
+        let mut worked = false;
+        while let Some(store) = &mut self.devices[index].store {
+            let job = store.poll();
+            self.subsystem.devices[index].publish(store.usage());
+            let Some(job) = job else { break };
+            worked = true;
+            self.route(job);
+        }
+        self.devices[index].store_stirred = false;
+        worked
+    }
+
+    fn poll_lane(&mut self, index: usize) -> bool {
+        let (mut worked, mut verified_bytes) = (false, 0);
+        while let Some(job) = self.devices[index].lane.poll() {
+            if job.next_stop() == Stop::Submitter {
+                verified_bytes += job.command.transfer_bytes();
+            }
+            worked = true;
+            self.route(job);
+            if verified_bytes >= LANE_TURN_BYTES {
+                self.devices[index].lane_stirred = true;
+                return true;
             }
         }
+        self.devices[index].lane_stirred = false;
         worked
     }
 

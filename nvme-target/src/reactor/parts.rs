@@ -17,16 +17,21 @@ pub(crate) struct Attachment {
     pub(super) store: Option<Store>,
     /// Whether the store has had a put since the last tick.
     pub(super) had_put: bool,
+    /// Whether each may have work that it has not been polled for.
+    pub(super) lane_stirred: bool,
+    pub(super) store_stirred: bool,
 }
 
 impl Attachment {
     pub fn new(lane: Lane, owner: u16, store: Option<Store>) -> Self {
-        Self { lane, owner, store, had_put: false }
+        Self { lane, owner, store, had_put: false, lane_stirred: false, store_stirred: false }
     }
 
-    /// Whether it has work whose end would not wake a sleeper.
+    /// Whether it has work that would not wake a sleeper.
     pub(super) fn must_be_polled(&self) -> bool {
-        (self.lane.readiness().is_none() && !self.lane.is_idle())
+        self.lane_stirred
+            || self.store_stirred
+            || (self.lane.readiness().is_none() && !self.lane.is_idle())
             || self
                 .store
                 .as_ref()

@@ -1,6 +1,7 @@
 //! Power cuts at every write and flush of a mixed workload, and of the recovery that follows.
 
 use super::*;
+use crate::device::IoKind;
 
 const KEYS: u128 = 48;
 const MOST_IN_FLIGHT: usize = 8;
@@ -212,6 +213,22 @@ fn a_long_life_of_kills_and_power_cuts_with_commits_of_several_pages_loses_nothi
             bench = bench.after_power_cut();
             workload.check(&mut bench, &fillers, &format!("seed {seed}, crash {crash}"));
         }
+    }
+}
+
+#[test]
+fn a_power_cut_while_recovering_from_a_kill_does_not_trust_the_drives_cache() {
+    for seed in 0..400 {
+        let (mut bench, mut workload) = (Bench::new(tiny_geometry(), seed), Workload::new(seed));
+        workload.run(&mut bench, 20);
+        // The process ends with a commit written and not flushed.
+        bench.device.fail(IoKind::Flush, Some(std::io::ErrorKind::Other));
+        (0..4).for_each(|key| workload.submit(&mut bench.store, key));
+        bench.drain();
+        bench.device.fail(IoKind::Flush, None);
+        bench.device.cut_power_after(seed % 8);
+        drop(Bench::open(&bench.device));
+        workload.check(&mut bench.after_power_cut(), &[], &format!("seed {seed}"));
     }
 }
 
