@@ -46,20 +46,30 @@ impl Data {
         self.len == 0
     }
 
+    /// The bytes, in the pieces that they lie in.
+    pub fn slices(&self) -> Vec<&[u8]> {
+        static ZEROS: [u8; 64 << 10] = [0; _];
+        let zeros = |hole: Range<usize>| {
+            hole.clone()
+                .step_by(ZEROS.len())
+                .map(move |at| &ZEROS[..ZEROS.len().min(hole.end - at)])
+        };
+        let (mut slices, mut at) = (Vec::with_capacity(self.segments.len()), 0);
+        for segment in &self.segments {
+            slices.extend(zeros(at..segment.at));
+            slices.push(&segment.buffer[segment.range.clone()]);
+            at = segment.at + segment.range.len();
+        }
+        slices.extend(zeros(at..self.len));
+        slices
+    }
+
     /// The bytes in one piece. They are copied only if they are in several.
     pub fn bytes(&self) -> Cow<'_, [u8]> {
-        if let [only] = &self.segments[..]
-            && only.range.len() == self.len
-        {
-            return Cow::Borrowed(&only.buffer[only.range.clone()]);
+        match self.slices()[..] {
+            [only] => Cow::Borrowed(only),
+            ref slices => Cow::Owned(slices.concat()),
         }
-        let mut bytes = Vec::with_capacity(self.len);
-        for segment in &self.segments {
-            bytes.resize(segment.at, 0);
-            bytes.extend_from_slice(&segment.buffer[segment.range.clone()]);
-        }
-        bytes.resize(self.len, 0);
-        Cow::Owned(bytes)
     }
 }
 
