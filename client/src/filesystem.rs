@@ -17,7 +17,7 @@ use sluicefs_proto::message::{
 
 use crate::cluster::Cluster;
 use crate::error::{Error, Result, malformed};
-use crate::file::{BlockCache, File, OpenOptions, OpenTable, WriteMemory};
+use crate::file::{BlockCache, File, Losses, OpenOptions, OpenTable, WriteMemory};
 use crate::session::{RENEW_INTERVAL, Session};
 use crate::stripe::StripeIo;
 
@@ -44,6 +44,7 @@ pub(crate) struct Client {
     pub group: GroupId,
     pub stripes: Arc<StripeIo>,
     pub files: Arc<OpenTable>,
+    pub losses: Losses,
     pub pool: BufferPool,
     pub blocks: BlockCache,
     pub write_memory: WriteMemory,
@@ -149,6 +150,7 @@ impl Filesystem {
             group: id.into(),
             stripes,
             files,
+            losses: Losses::default(),
             pool: BufferPool::new(share_bytes),
             blocks: BlockCache::new(share_bytes),
             write_memory: WriteMemory::new(share_bytes),
@@ -322,7 +324,8 @@ impl Filesystem {
     }
 
     /// Moves a name. What this client has written to the file, or beneath the directory, is
-    /// committed first, and if any of it is lost the rename fails.
+    /// committed first. If any of it was lost, the rename fails: for as long as a handle that lost
+    /// it is open, and otherwise once, unless the file has been cut to nothing since.
     pub async fn rename(
         &self,
         caller: &Caller,
@@ -330,20 +333,7 @@ impl Filesystem {
         (new_parent, new_name): (InodeId, &[u8]),
         replace: bool,
     ) -> Result<()> {
-        let mut unsaved = self.0.files.all();
-        unsaved.retain(|file| file.has_unsaved_writes());
-        if !unsaved.is_empty() {
-            let moved = self.lookup(caller, parent, name).await?;
-            unsaved.retain(|file| moved.is_directory() || file.id.0 == moved.id);
-            join_all(unsaved.iter().map(|file| file.settle())).await;
-            for file in unsaved {
-                if let Err(lost) = file.check_saved()
-                    && self.is_within(file.id, InodeId(moved.id)).await?
-                {
-                    return Err(lost);
-                }
-            }
-        }
+        self.save_before_rename(caller, parent, name).await?;
         let rename = Rename {
             parent: parent.0,
             name: name.to_vec(),
@@ -354,15 +344,47 @@ impl Filesystem {
         self.0.submit(caller, Kind::Rename(rename)).await.map(drop)
     }
 
-    async fn is_within(&self, mut id: InodeId, ancestor: InodeId) -> Result<bool> {
+    async fn save_before_rename(
+        &self,
+        caller: &Caller,
+        parent: InodeId,
+        name: &[u8],
+    ) -> Result<()> {
+        let mut unsaved = self.0.files.all();
+        unsaved.retain(|file| file.has_unsaved_writes());
+        if unsaved.is_empty() && self.0.losses.is_empty() {
+            return Ok(());
+        }
+        let moved = self.lookup(caller, parent, name).await?;
+        let may_move = |id: InodeId| moved.is_directory() || id.0 == moved.id;
+        unsaved.retain(|file| may_move(file.id));
+        join_all(unsaved.iter().map(|file| file.settle())).await;
+
+        let mut losses = self.0.losses.all();
+        losses.extend(unsaved.iter().filter_map(|file| Some((file.id, file.check_saved().err()?))));
+        let mut within = Vec::new();
+        for (id, cause) in losses.into_iter().filter(|(id, _)| may_move(*id)) {
+            match self.is_within(id, InodeId(moved.id)).await? {
+                Some(true) => within.push((id, cause)),
+                Some(false) => {}
+                None => self.0.losses.forget(id),
+            }
+        }
+        // Only now, since a rename that is dropped half-way has reported nothing.
+        within.iter().for_each(|(id, _)| self.0.losses.forget(*id));
+        within.pop().map_or(Ok(()), |(_, cause)| Err(cause))
+    }
+
+    /// `None` if it has no name any more.
+    async fn is_within(&self, mut id: InodeId, ancestor: InodeId) -> Result<Option<bool>> {
         while id != ancestor && id != InodeId::ROOT {
             match self.0.get_inode(id).await {
                 Ok(inode) if inode.links > 0 => id = InodeId(inode.parent),
                 Err(error) if error.code() != Some(Code::Stale) => return Err(error),
-                _ => return Ok(false),
+                _ => return Ok(None),
             }
         }
-        Ok(id == ancestor)
+        Ok(Some(id == ancestor))
     }
 
     /// Changes the mode, owner, size or times, after this client's earlier writes to the file.
@@ -371,6 +393,9 @@ impl Filesystem {
             open.settle().await;
         }
         let inode = only_inode(self.0.submit(caller, Kind::SetAttributes(changes)).await?)?;
+        if changes.size == Some(0) {
+            self.0.losses.forget(InodeId(changes.inode));
+        }
         Ok(self.0.observe(inode).await)
     }
 

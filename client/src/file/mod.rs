@@ -1,6 +1,7 @@
 //! Open files. All of one client's handles on an inode share an `OpenInode`.
 
 mod block_cache;
+mod losses;
 mod map;
 mod open_table;
 mod read;
@@ -15,6 +16,7 @@ use sluicefs_proto::id::InodeId;
 use sluicefs_proto::message::{Caller, Code, FileMap, Inode, Open, mode, query};
 
 pub use self::block_cache::BlockCache;
+pub use self::losses::Losses;
 use self::open_table::OpenInode;
 pub use self::open_table::OpenTable;
 pub use self::read::Data;
@@ -51,8 +53,8 @@ impl OpenOptions {
 
 /// An open file. It outlives its name, on whichever client that is removed.
 ///
-/// Dropping it commits its writes in the background. Only [`close`](Self::close) and
-/// [`sync`](Self::sync) say whether they were saved.
+/// Dropping it commits its writes in the background. [`close`](Self::close) and
+/// [`sync`](Self::sync) say whether they were saved. If they were not, the next rename fails too.
 pub struct File {
     client: Arc<Client>,
     inode: Arc<OpenInode>,

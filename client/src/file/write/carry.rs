@@ -59,6 +59,7 @@ pub async fn carry(
         }
         Err(error) => {
             tracing::error!("writes to inode {} were not saved: {error}", inode.id);
+            client.losses.record(inode.id, error.clone());
             state.writes.fail(error);
         }
     }
