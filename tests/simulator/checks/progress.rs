@@ -1,0 +1,99 @@
+//! Calls fail only when the faults justify it, and nothing is stuck.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use futures::future::{Either, pending, select};
+use sluicefs_client::{Error, Filesystem, Result};
+use sluicefs_proto::limits::SESSION_TERM;
+use sluicefs_proto::message::request::Ask;
+use sluicefs_proto::message::{Code, RenewSession, Renewal};
+use sluicefs_proto::shard::ShardError;
+
+use crate::world::{Client, Event, FILESYSTEM_GROUP, World};
+
+/// From the end of the faults to the end of every check's last round. It leaves room for a write
+/// to full devices, which waits until a dead client's session has let go of its space.
+const FINISH_WITHIN: Duration = Duration::from_secs(120);
+const CANCEL_PERCENT: u64 = 4;
+
+pub async fn check_finishes(world: &World, checks: impl Future) {
+    let finished =
+        matches!(select(pin!(checks), world.sleep(FINISH_WITHIN)).await, Either::Left(_));
+    assert!(finished, "calls are still waiting {FINISH_WITHIN:?} after the last fault");
+}
+
+impl Client {
+    /// Runs `work` in the client, and now and then drops it half-way. `None` means that any part of
+    /// it may have happened, or may yet. An error that the faults don't justify fails the run.
+    pub async fn call<T, F>(&self, what: &str, work: impl FnOnce(Filesystem) -> F) -> Option<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        let (world, side) = (&self.world, self.side);
+        world.note(format_args!("client {side} begins: {what}"));
+        let cancels = world.faults_ended().is_none() && world.chance(CANCEL_PERCENT);
+        let cancel = if cancels {
+            let latest_ms = [5, 50, 2000][world.index(3)];
+            Either::Left(world.sleep(world.millis(0..latest_ms)))
+        } else {
+            Either::Right(pending())
+        };
+        let outcome = self.start(|fs| {
+            let work = work(fs);
+            async move {
+                match select(pin!(work), cancel).await {
+                    Either::Left((result, _)) => Some(result),
+                    Either::Right(_) => None,
+                }
+            }
+        });
+        let event = match outcome.await {
+            Some(Some(Ok(output))) => {
+                world.note(format_args!("client {side} has done: {what}"));
+                return Some(output);
+            }
+            Some(Some(Err(error))) => {
+                world.note(format_args!("client {side} fails: {what}: {error}"));
+                let is_justified = self.justifies(&error).await;
+                assert!(is_justified, "client {side} failed for no reason: {what}: {error:?}");
+                Event::CallFailed
+            }
+            Some(None) => Event::CallCancelled,
+            None => Event::CallCrashed,
+        };
+        world.count(event);
+        None
+    }
+
+    async fn justifies(&self, error: &Error) -> bool {
+        let world = &self.world;
+        // A call can inherit the failure of a write-behind, or of a renewal, that began before it.
+        let hindered_for_half = |limit: Duration| {
+            world.hindered(self.side, self.picked.saturating_sub(limit * 2)) >= limit / 2
+        };
+        match error {
+            Error::NoAnswer { .. }
+            | Error::NotStored { cause: ShardError::Unreachable, .. }
+            | Error::NotRead { cause: ShardError::Unreachable, .. } => {
+                hindered_for_half(world.settings.timeout)
+            }
+            Error::NoSpace => {
+                world.nodes.iter().any(|node| node.target.lock().last_full >= Some(self.picked))
+            }
+            // An open file is sure to last only as long as its holder's session.
+            _ if *error == Error::SessionLost || error.code() == Some(Code::Stale) => {
+                hindered_for_half(SESSION_TERM) && self.has_lost_its_session().await
+            }
+            _ => false,
+        }
+    }
+
+    /// Asks the group, since the client may not know yet.
+    pub async fn has_lost_its_session(&self) -> bool {
+        let renew = Ask::RenewSession(RenewSession { session: self.session, want_tickets: false });
+        let renewal = self.world.observer().call::<Renewal>(FILESYSTEM_GROUP, renew).await;
+        renewal == Err(Error::SessionLost)
+    }
+}

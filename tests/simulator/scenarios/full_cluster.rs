@@ -1,0 +1,32 @@
+//! Full devices refuse writes, and nothing else.
+
+use super::play_with_capacity;
+use crate::checks::pattern;
+
+/// One block of a device, whatever the chunk size.
+const FILE_BYTES: usize = 4096;
+const FILES: u64 = 8;
+const CAPACITY_BYTES: u64 = FILES * FILE_BYTES as u64;
+
+#[test]
+fn a_full_cluster_can_still_delete_and_the_next_write_waits_for_the_space() {
+    play_with_capacity(CAPACITY_BYTES, |_, [writer, remover]| async move {
+        for round in 0..3 {
+            let (name, bytes) = (|at| format!("{round}-{at}"), |at| pattern(at, FILE_BYTES));
+            let mut saved = 0;
+            let error = loop {
+                match writer.save(&name(saved), &bytes(saved)).await {
+                    Ok(_) => saved += 1,
+                    Err(error) => break error,
+                }
+            };
+            assert_eq!((saved, error.errno()), (FILES, libc::ENOSPC), "round {round}");
+            for at in 0..saved {
+                assert!(remover.load(&name(at)).await.unwrap() == bytes(at));
+            }
+            for at in 0..=saved {
+                remover.unlink(&name(at)).await;
+            }
+        }
+    });
+}

@@ -1,0 +1,127 @@
+//! Races that are too narrow to leave to chance, each staged step by step in fair weather.
+
+mod appends;
+mod full_cluster;
+mod leaders;
+mod lost_writes;
+mod orphans;
+mod sessions;
+mod sweeps;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sluicefs_client::{File, Filesystem, InodeId, OpenOptions, Position, Result};
+use sluicefs_proto::message::operation;
+use sluicefs_proto::message::request::Ask;
+
+use crate::checks::{convergence, create, open_and_read};
+use crate::world::{Client, SWEEP_INTERVAL, Settings, USER, World};
+
+const ROOT: InodeId = InodeId::ROOT;
+/// The seeds vary the chunk sizes, the delays and the order of tasks.
+const SEEDS: u64 = 5;
+/// Enough for every session to pass an orphan, and for every keeper to collect and sweep.
+const UPKEEP: Duration = SWEEP_INTERVAL.saturating_mul(4);
+
+fn play<F>(script: impl Fn(Arc<World>, [Client; 2]) -> F + Copy + Send + 'static)
+where
+    F: Future<Output = ()> + Send + 'static,
+{
+    play_with_capacity(1 << 30, script);
+}
+
+/// Runs `script` on three nodes, and then checks that they agree and that nothing has leaked.
+fn play_with_capacity<F>(
+    capacity_bytes: u64,
+    script: impl Fn(Arc<World>, [Client; 2]) -> F + Copy + Send + 'static,
+) where
+    F: Future<Output = ()> + Send + 'static,
+{
+    for seed in 0..SEEDS {
+        let (drawn, timeout) = (Settings::drawn(seed), Duration::from_secs(120));
+        let settings =
+            Settings { is_verbose: true, nodes: 3, copies: 3, capacity_bytes, timeout, ..drawn };
+        // With less, a file's stripes would commit before a scenario is ready for them.
+        let settings = Settings { memory_bytes: 32 << 20, ..settings };
+        World::run(settings, move |world| async move {
+            world.end_faults();
+            let clients = [world.client(0).await, world.client(1).await];
+            script(Arc::clone(&world), clients).await;
+            convergence::check(&world).await;
+        });
+    }
+}
+
+fn is_commit(ask: &Ask) -> bool {
+    let Ask::Batch(batch) = ask else { return false };
+    batch.operations.iter().any(|it| matches!(it.kind, Some(operation::Kind::Commit(_))))
+}
+
+impl Client {
+    /// Starts `work` at once, in a client that must outlive it.
+    fn run<F, W>(&self, work: W) -> impl Future<Output = F::Output> + use<F, W>
+    where
+        W: FnOnce(Filesystem) -> F,
+        F: Future<Output: Send> + Send + 'static,
+    {
+        let running = self.start(work);
+        async { running.await.expect("the client is alive") }
+    }
+
+    /// Makes a file in the root, and leaves it open and unsynced.
+    async fn begin(&self, name: &str, bytes: &[u8]) -> Result<File> {
+        let (name, bytes) = (name.to_owned(), bytes.to_vec());
+        self.run(|fs| async move { create(&fs, ROOT, name.as_bytes(), &bytes).await }).await
+    }
+
+    async fn save(&self, name: &str, bytes: &[u8]) -> Result<InodeId> {
+        let file = self.begin(name, bytes).await?;
+        let id = file.id();
+        self.run(|_| file.close()).await.map(|()| id)
+    }
+
+    async fn open(&self, id: InodeId) -> Result<File> {
+        self.run(|fs| async move { fs.open_file(&USER, id, OpenOptions::UPDATE).await }).await
+    }
+
+    /// Opens the file and writes to it, and leaves it unsynced.
+    async fn change(&self, id: InodeId, position: Position, bytes: &'static [u8]) -> File {
+        let file = self.open(id).await.unwrap();
+        self.run(|_| async move { file.write(position, bytes).await.map(|()| file) }).await.unwrap()
+    }
+
+    async fn load(&self, name: &str) -> Result<Vec<u8>> {
+        let name = name.to_owned();
+        self.run(|fs| async move {
+            let id = InodeId(fs.resolve(&USER, name.as_bytes(), true).await?.id);
+            open_and_read(fs, id).await
+        })
+        .await
+    }
+
+    async fn unlink(&self, name: &str) {
+        let name = name.to_owned();
+        self.run(|fs| async move { fs.unlink(&USER, ROOT, name.as_bytes()).await }).await.unwrap();
+    }
+
+    async fn rename(&self, from: &'static str, to: &'static str) -> Result<()> {
+        let (from, to) = ((ROOT, from.as_bytes()), (ROOT, to.as_bytes()));
+        self.run(|fs| async move { fs.rename(&USER, from, to, true).await }).await
+    }
+
+    /// Starts to close the file, and returns once its shards are stored and its commit is held up.
+    async fn close_slowly(&self, file: File) -> impl Future<Output = Option<Result<()>>> + use<> {
+        self.link.hold.lock().catches = Some(is_commit);
+        let closing = self.start(|_| file.close());
+        let is_caught = || !self.link.hold.lock().caught.is_empty();
+        self.world.wait_for("a commit", Duration::from_secs(5), is_caught).await;
+        closing
+    }
+}
+
+impl World {
+    async fn wait_for_empty_devices(&self, limit: Duration) {
+        self.wait_for("every shard to be freed", limit, || self.shard_count() == 0).await;
+    }
+}

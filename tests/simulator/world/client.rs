@@ -1,0 +1,107 @@
+//! The two clients. The checks run outside them and lend them work, so they outlive their crashes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sluicefs_client::{Error, Filesystem, Options};
+
+use super::link::Link;
+use super::{FILESYSTEM_NAME, Machine, World};
+
+#[derive(Default)]
+pub struct Slot {
+    link: Option<Arc<Link>>,
+    /// `None` until the process has a session.
+    fs: Option<Filesystem>,
+}
+
+/// One life of one client, from the moment that it was picked.
+#[derive(Clone)]
+pub struct Client {
+    pub world: Arc<World>,
+    pub side: usize,
+    pub link: Arc<Link>,
+    pub picked: Duration,
+    /// The session that it had then.
+    pub session: u64,
+    fs: Filesystem,
+}
+
+impl Client {
+    /// Starts `work` in the client's process. It gives `None` if that dies first.
+    pub fn start<F, W>(&self, work: W) -> impl Future<Output = Option<F::Output>> + use<F, W>
+    where
+        W: FnOnce(Filesystem) -> F,
+        F: Future<Output: Send> + Send + 'static,
+    {
+        self.world.executor.start(self.link.process, work(self.fs.clone()))
+    }
+}
+
+impl World {
+    /// Does nothing if it is running.
+    pub fn start_client(self: &Arc<Self>, side: usize) {
+        let mut slot = self.clients[side].lock();
+        if slot.link.is_some() {
+            return;
+        }
+        self.note(format_args!("client {side} starts"));
+        let link = Link::new(self, Machine::Client(side), self.executor.new_process());
+        let cluster = link.cluster(Options {
+            timeout: self.settings.timeout,
+            memory_bytes: self.settings.memory_bytes,
+            chunk_bytes: self.settings.chunk_bytes[side],
+            ..Options::default()
+        });
+        let world = Arc::clone(self);
+        self.spawn(link.process, async move {
+            loop {
+                match Filesystem::open(&cluster, FILESYSTEM_NAME).await {
+                    Ok(fs) => return world.clients[side].lock().fs = Some(fs),
+                    Err(Error::NoAnswer { .. } | Error::SessionLost) => {}
+                    Err(error) => panic!("client {side} can't open the filesystem: {error}"),
+                }
+            }
+        });
+        slot.link = Some(link);
+    }
+
+    /// Does nothing if it is down.
+    pub fn crash_client(&self, side: usize) {
+        let slot = std::mem::take(&mut *self.clients[side].lock());
+        if let Some(link) = slot.link {
+            self.note(format_args!("client {side} crashes"));
+            self.executor.kill(link.process);
+            link.hold.lock().caught.clear();
+        }
+    }
+
+    pub async fn pause_client(&self, side: usize, duration: Duration) {
+        let process = self.clients[side].lock().link.as_ref().map(|link| link.process);
+        if let Some(process) = process {
+            self.executor.pause(process, duration).await;
+        }
+    }
+
+    /// Waits until that client has a session.
+    pub async fn client(self: &Arc<Self>, side: usize) -> Client {
+        loop {
+            if let Slot { link: Some(link), fs: Some(fs) } = &*self.clients[side].lock() {
+                let (world, link, fs) = (Arc::clone(self), Arc::clone(link), fs.clone());
+                return Client {
+                    world,
+                    side,
+                    picked: self.now(),
+                    session: link.session(),
+                    link,
+                    fs,
+                };
+            }
+            self.sleep(Duration::from_millis(100)).await;
+        }
+    }
+
+    pub async fn either_client(self: &Arc<Self>) -> Client {
+        self.client(self.index(2)).await
+    }
+}

@@ -1,0 +1,201 @@
+//! A cluster and two clients in one thread, with every choice drawn from one seed.
+
+mod client;
+mod executor;
+mod group;
+mod link;
+mod network;
+mod node;
+mod target;
+mod trace;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use parking_lot::Mutex;
+use sluicefs_client::{Caller, Cluster, Options};
+use sluicefs_proto::id::{FilesystemId, GroupId};
+use sluicefs_proto::message::{CreateFilesystem, Protection};
+use sluicefs_proto::ticket::TicketKey;
+
+pub use self::client::Client;
+use self::executor::Executor;
+pub use self::executor::Process;
+use self::link::Link;
+pub use self::network::{MAX_LATENESS_MS, Machine, Weather, address_of};
+pub use self::node::SWEEP_INTERVAL;
+pub use self::target::device_of;
+pub use self::trace::{Event, Report};
+use crate::faults::Faults;
+
+pub const FILESYSTEM: FilesystemId = FilesystemId(1);
+pub const FILESYSTEM_GROUP: GroupId = GroupId(1);
+pub const GROUPS: [GroupId; 2] = [GroupId::CLUSTER, FILESYSTEM_GROUP];
+const FILESYSTEM_NAME: &str = "default";
+
+/// Makes every call, and owns the root directory.
+pub static USER: Caller = Caller { uid: 1000, gid: 1000, groups: Vec::new() };
+
+const UNIX_TIME_AT_START: Duration = Duration::from_secs(1_800_000_000);
+/// No run lasts this long in virtual time unless something is stuck.
+const MAX_RUN: Duration = Duration::from_secs(1200);
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub seed: u64,
+    pub is_verbose: bool,
+    pub nodes: usize,
+    pub copies: u32,
+    /// Of each node's device.
+    pub capacity_bytes: u64,
+    pub checkpoint_entries: u64,
+    pub retained_entries: u64,
+    /// How far each node's or client's clock is from the next one's.
+    pub clock_skew: Duration,
+    pub timeout: Duration,
+    pub memory_bytes: usize,
+    pub chunk_bytes: [usize; 2],
+}
+
+impl Settings {
+    pub fn drawn(seed: u64) -> Self {
+        let mut rng = fastrand::Rng::with_seed(!seed);
+        let chunk_sizes = [4 << 10, 5000, 8 << 10, 16 << 10, 64 << 10];
+        Self {
+            seed,
+            is_verbose: false,
+            nodes: rng.usize(3..=5),
+            copies: rng.choice([2, 3, 3, 3]).unwrap(),
+            capacity_bytes: if rng.u8(..8) == 0 { rng.u64(300 << 10..900 << 10) } else { 1 << 30 },
+            checkpoint_entries: rng.u64(20..120),
+            retained_entries: rng.u64(2..40),
+            clock_skew: Duration::from_millis(rng.u64(..10_000)),
+            timeout: Duration::from_secs(rng.choice([20, 20, 120]).unwrap()),
+            // Only the largest has room to read ahead.
+            memory_bytes: rng.choice([64 << 10, 512 << 10, 32 << 20]).unwrap(),
+            chunk_bytes: [0, 1].map(|_| rng.choice(chunk_sizes).unwrap()),
+        }
+    }
+}
+
+pub struct World {
+    pub settings: Settings,
+    pub executor: Executor,
+    pub nodes: Vec<node::Node>,
+    pub network: Mutex<network::Network>,
+    pub faults: Mutex<Faults>,
+    clients: [Mutex<client::Slot>; 2],
+    ticket_key: TicketKey,
+    rng: Mutex<fastrand::Rng>,
+    history: Mutex<group::History>,
+    trace: Mutex<trace::Trace>,
+}
+
+impl World {
+    /// Brings up a cluster with one filesystem and two clients, and runs `script` to its end.
+    pub fn run<F>(settings: Settings, script: impl FnOnce(Arc<Self>) -> F) -> Report
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let mut rng = fastrand::Rng::with_seed(settings.seed);
+        let world = Arc::new(Self {
+            executor: Executor::new(rng.fork()),
+            nodes: (0..settings.nodes).map(|_| node::Node::default()).collect(),
+            network: Mutex::default(),
+            faults: Mutex::default(),
+            clients: Default::default(),
+            ticket_key: TicketKey::derive(b"simulated"),
+            rng: Mutex::new(rng),
+            history: Mutex::default(),
+            trace: Mutex::default(),
+            settings,
+        });
+        world.note(format_args!("{:?}", world.settings));
+        let script = script(Arc::clone(&world));
+        let whole = Arc::clone(&world).found().then(|()| script);
+        let mut finished = world.executor.start(Process::HARNESS, whole);
+        while (&mut finished).now_or_never().is_none() {
+            assert!(world.now() < MAX_RUN, "the run is stuck");
+            world.executor.step();
+        }
+        let report = world.report();
+        (0..world.nodes.len()).for_each(|node| world.crash_node(node));
+        (0..2).for_each(|side| world.crash_client(side));
+        world.executor.clear();
+        report
+    }
+
+    async fn found(self: Arc<Self>) {
+        (0..self.nodes.len()).for_each(|node| self.start_node(node));
+        let observer = self.observer();
+        while observer.describe().await.unwrap().nodes.len() < self.nodes.len() {
+            self.sleep(Duration::from_millis(50)).await;
+        }
+        let create = CreateFilesystem {
+            name: FILESYSTEM_NAME.into(),
+            protection: Some(Protection::copies(self.settings.copies)),
+            root_uid: USER.uid,
+            root_gid: USER.gid,
+            ..CreateFilesystem::default()
+        };
+        assert_eq!(observer.create_filesystem(create).await.unwrap().id, FILESYSTEM.0);
+        (0..2).for_each(|side| self.start_client(side));
+    }
+
+    /// A node's view of the cluster that waits out any fault.
+    pub fn observer(self: &Arc<Self>) -> Cluster {
+        let options = Options { timeout: MAX_RUN, ..Options::default() };
+        Link::new(self, Machine::Observer, Process::HARNESS).cluster(options)
+    }
+
+    pub fn now(&self) -> Duration {
+        self.executor.now()
+    }
+
+    fn unix_time(&self, machine: Machine) -> Duration {
+        let place = match machine {
+            Machine::Node(place) | Machine::Client(place) => place.try_into().unwrap(),
+            Machine::Observer => 0,
+        };
+        UNIX_TIME_AT_START + self.now() + self.settings.clock_skew * place
+    }
+
+    pub fn sleep(&self, duration: Duration) -> impl Future<Output = ()> + Send + use<> {
+        self.executor.sleep(duration)
+    }
+
+    pub fn spawn(&self, process: Process, task: impl Future<Output = ()> + Send + 'static) {
+        self.executor.spawn(process, task.boxed());
+    }
+
+    pub async fn wait_for(&self, what: &str, limit: Duration, holds: impl Fn() -> bool) {
+        let deadline = self.now() + limit;
+        while !holds() {
+            assert!(self.now() < deadline, "waited {limit:?} for {what}");
+            self.sleep(Duration::from_millis(50)).await;
+        }
+    }
+
+    pub fn shard_count(&self) -> usize {
+        self.nodes.iter().map(|node| node.target.lock().shards().len()).sum()
+    }
+
+    pub fn pick(&self, range: Range<u64>) -> u64 {
+        self.rng.lock().u64(range)
+    }
+
+    /// A number below `count`.
+    pub fn index(&self, count: usize) -> usize {
+        self.rng.lock().usize(..count)
+    }
+
+    pub fn chance(&self, percent: u64) -> bool {
+        self.pick(0..100) < percent
+    }
+
+    pub fn millis(&self, range: Range<u64>) -> Duration {
+        Duration::from_micros(self.pick(range.start * 1000..range.end * 1000))
+    }
+}
