@@ -164,6 +164,7 @@ pub mod tests {
     use std::collections::BTreeMap;
 
     use sluicefs_proto::message::Pointer;
+    use sluicefs_raft::MAX_ROW_BYTES;
 
     use super::*;
 
@@ -183,6 +184,7 @@ pub mod tests {
 
     impl RowsMut for MemoryRows {
         fn put(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
+            assert!(key.len() + value.len() <= MAX_ROW_BYTES, "a replica would stop at this row");
             self.0.insert(key.to_vec(), value.to_vec());
             Ok(())
         }

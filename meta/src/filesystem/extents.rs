@@ -29,7 +29,7 @@ pub fn commit(
     let writes = || op.files.iter().flat_map(|file| &file.writes);
     let distinct: BTreeSet<u64> = op.files.iter().map(|file| file.inode).collect();
     require(distinct.len() == op.files.len(), Code::Invalid)?;
-    require(writes().count() <= MAX_COMMIT_WRITES, Code::Invalid)?;
+    require(writes().count().max(op.files.len()) <= MAX_COMMIT_WRITES, Code::Invalid)?;
     let checked = op.files.iter().map(|file| check_writes(edit, caller, &stripe, file));
     let mut inodes = checked.collect::<Checked<Vec<Inode>>>()?;
     // Overwritten bytes hold their space until they are collected, so they give no credit.

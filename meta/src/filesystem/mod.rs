@@ -18,16 +18,17 @@ mod stripes;
 mod tests;
 mod usage;
 
+use prost::Message;
 use sluicefs_proto::id::InodeId;
 use sluicefs_proto::limits::{FIRST_CURSOR, INODE_RANGE, MAX_BATCH_OPERATIONS, STRIPE_RANGE};
 use sluicefs_proto::message::filesystem_command::Change;
 use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{
-    Batch, Code, Done, Filesystem, FilesystemCommand, FilesystemHeader, Inode, Operation, Outcome,
-    Outcomes, Session, SetState, Upkeep, mode,
+    Batch, Code, Done, Failure, Filesystem, FilesystemCommand, FilesystemHeader, Inode, Operation,
+    Outcome, Outcomes, Session, SetState, Upkeep, mode,
 };
-use sluicefs_raft::{Result, RowsMut};
+use sluicefs_raft::{MAX_ROW_BYTES, Result, RowsMut};
 
 use self::edit::Edit;
 pub use self::service::FilesystemService;
@@ -36,6 +37,10 @@ use crate::refusal::{
 };
 use crate::service::{decode_command, encode_answer, wrong_group};
 use crate::table::{Table, Writer};
+
+/// A batch's outcomes are kept in one row, and a row over the limit would stop every member. So no
+/// operation starts after this much. The longest outcome, a claim's, is about as much again.
+const MAX_OUTCOME_BYTES: usize = MAX_ROW_BYTES / 4;
 
 pub fn apply(rows: &mut dyn RowsMut, index: u64, command: &[u8]) -> Result<Vec<u8>> {
     let FilesystemCommand { unix_ns, change } = decode_command(index, command)?;
@@ -124,11 +129,17 @@ fn apply_batch(edit: &mut Edit, batch: Batch) -> Checked<Outcomes> {
 
     let closes = |operation: &Operation| matches!(operation.kind, Some(Kind::CloseSession(_)));
     let closing = batch.operations.iter().any(closes);
-    let mut outcomes = Outcomes::default();
+    let (mut outcomes, mut outcome_bytes) = (Outcomes::default(), 0);
     for operation in batch.operations {
-        let outcome = settle(apply_operation(edit, &mut session, operation))?;
+        let outcome = if outcome_bytes < MAX_OUTCOME_BYTES {
+            settle(apply_operation(edit, &mut session, operation))?
+        } else {
+            Err(Failure::new(Code::Busy, "the batch's answer is full; send this in another"))
+        };
         let refused = |failure| Outcome { failure: Some(failure), ..Outcome::default() };
-        outcomes.outcomes.push(outcome.unwrap_or_else(refused));
+        let outcome = outcome.unwrap_or_else(refused);
+        outcome_bytes += outcome.encoded_len();
+        outcomes.outcomes.push(outcome);
     }
     if closing {
         sessions::end(edit, &session)?;

@@ -1,4 +1,4 @@
-use sluicefs_proto::limits::{INODE_RANGE, MAX_BATCH_OPERATIONS, STRIPE_RANGE};
+use sluicefs_proto::limits::{INODE_RANGE, MAX_BATCH_OPERATIONS, MAX_TARGET_BYTES, STRIPE_RANGE};
 
 use super::*;
 use crate::table::Writer;
@@ -50,6 +50,21 @@ fn an_oversized_batch_is_refused_whole() {
     let create = new_file(&mut rig, "a");
     let batch = rig.batch(vec![create; MAX_BATCH_OPERATIONS + 1]);
     assert_eq!((rig.submit(&batch), rig.names(ROOT)), (Err(Code::Invalid), vec![]));
+}
+
+#[test]
+fn a_batch_whose_outcomes_would_overflow_their_row_is_cut_short() {
+    let mut rig = Rig::new();
+    let target = vec![b'x'; MAX_TARGET_BYTES];
+    let link = Create { target, ..rig.creation(ROOT, "link", mode::SYMLINK) };
+    let touch = Kind::SetAttributes(SetAttributes { inode: link.inode, ..Default::default() });
+    rig.run(Kind::Create(link)).unwrap();
+    let mut kinds = vec![touch; MAX_BATCH_OPERATIONS - 1];
+    kinds.push(remove(ROOT, "link", false));
+    let batch = rig.batch(kinds);
+    let outcomes = rig.submit(&batch).unwrap();
+    assert!(outcomes[0].is_ok() && outcomes.is_sorted_by_key(Result::is_err));
+    assert_eq!((outcomes.last(), rig.names(ROOT).len()), (Some(&Err(Code::Busy)), 1));
 }
 
 #[test]
