@@ -1,3 +1,95 @@
-//! The `sluicefs` command.
+//! The `sluicefs` command: the command line, config files and wiring. Each command has a file.
 
-fn main() {}
+mod commands;
+mod config;
+mod location;
+mod process;
+mod text;
+
+use std::process::ExitCode;
+
+use clap::error::ErrorKind;
+use clap::{Parser, Subcommand};
+
+use crate::commands::{cat, cp, dev, fs, ls, mount, node, status};
+
+const USAGE_STATUS: u8 = 2;
+
+/// A parallel file system that keeps GPUs fed.
+#[derive(Parser)]
+#[command(version, after_help = "To try it, run `sluicefs dev`.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    config: config::Flag,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a whole cluster on this machine, and mount it
+    Dev(dev::Args),
+    /// Run a storage node
+    Node(node::Args),
+    /// Mount a filesystem
+    Mount(mount::Args),
+    /// Show the nodes, the filesystems and their health
+    Status(status::Args),
+    /// Create and list filesystems
+    #[command(subcommand)]
+    Fs(fs::Command),
+    /// Copy files and folders in, out or within, with no mount
+    Cp(cp::Args),
+    /// List a folder, with no mount
+    Ls(ls::Args),
+    /// Print files, with no mount
+    Cat(cat::Args),
+}
+
+/// A failure that has had its line already.
+#[derive(Debug, thiserror::Error)]
+#[error("it failed")]
+struct Reported;
+
+fn main() -> ExitCode {
+    let Cli { command, config } = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return refuse(&error),
+    };
+    process::abort_on_panic();
+    let result = match command {
+        Command::Dev(args) => return dev::run(&args).unwrap_or_else(|error| fail(&error)),
+        Command::Node(args) => node::run(&args, &config),
+        Command::Mount(args) => mount::run(&args, &config),
+        Command::Status(args) => status::run(&args, &config),
+        Command::Fs(command) => fs::run(command, &config),
+        Command::Cp(args) => cp::run(&args, &config),
+        Command::Ls(args) => ls::run(&args, &config),
+        Command::Cat(args) => cat::run(&args, &config),
+    };
+    result.map_or_else(|error| fail(&error), |()| ExitCode::SUCCESS)
+}
+
+fn fail(error: &anyhow::Error) -> ExitCode {
+    // Whoever was reading the output has seen enough.
+    let cause = error.root_cause().downcast_ref::<std::io::Error>();
+    let unheard = cause.is_some_and(|cause| cause.kind() == std::io::ErrorKind::BrokenPipe);
+    if !unheard && !error.is::<Reported>() {
+        text::notice(format_args!("{error:#}"));
+    }
+    ExitCode::FAILURE
+}
+
+/// Puts clap's complaint and its tips on one line.
+fn refuse(error: &clap::Error) -> ExitCode {
+    if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+        error.exit();
+    }
+    let rendered = error.to_string();
+    let said = |part: &&str| !part.starts_with("Usage:") && !part.starts_with("For more");
+    let flatten = |part: &str| part.split_whitespace().collect::<Vec<_>>().join(" ");
+    let parts: Vec<String> = rendered.split("\n\n").take_while(said).map(flatten).collect();
+    let complaint = parts.join("; ").replace("tip: ", "");
+    text::notice(format_args!("{}; see --help", complaint.trim_start_matches("error: ")));
+    ExitCode::from(USAGE_STATUS)
+}

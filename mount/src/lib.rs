@@ -1,1 +1,124 @@
-//! The SluiceFS FUSE mount.
+//! The FUSE mount. It turns the kernel's requests into client calls and holds no file-system logic.
+//!
+//! A request is read by one of several threads and handed to `operations`. If the client can answer
+//! from memory, that thread replies; if not, `dispatch` moves the call to the client's I/O thread,
+//! so no FUSE thread ever waits for the network.
+//!
+//! The kernel is told to cache no name and no attribute, which makes mounts coherent with each
+//! other. It keeps a file's pages from one open to the next only if the file is unchanged
+//! (`page_cache`). Node ids are inode numbers and directory offsets are the cluster's cursors, so
+//! neither depends on this process.
+
+mod attributes;
+mod caller;
+mod dispatch;
+mod handles;
+mod operations;
+mod page_cache;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use fuser::{Config, MountOption, Session, SessionACL};
+use rustix::fs::FsWord;
+use rustix::io::Errno;
+use rustix::mount::UnmountFlags;
+use sluicefs_client::Filesystem;
+
+use self::operations::Operations;
+
+const DEVICE: &str = "/dev/fuse";
+const HELPERS: [&str; 2] = ["fusermount3", "fusermount"];
+/// A mount's type in `/proc/mounts` is `fuse.` and this.
+const SUBTYPE: &str = "sluicefs";
+
+/// Why there is no mount.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// This process can't use FUSE at all.
+    #[error("can't use {DEVICE}: {0}; in a container pass `--device /dev/fuse`")]
+    NoDevice(io::Error),
+    /// An ordinary user needs a helper to mount.
+    #[error("mounting without root needs fusermount3; install the fuse3 package")]
+    NoHelper,
+    /// The kernel or the helper said no.
+    #[error("can't mount on {}: {cause}", path.display())]
+    Refused {
+        /// The mount point.
+        path: PathBuf,
+        /// Their reason.
+        cause: String,
+    },
+}
+
+/// A filesystem that is mounted and waits to be [served](Self::serve).
+pub struct Mount(Session<Operations>);
+
+/// Whether this process could mount anything.
+pub fn check_available() -> Result<(), Error> {
+    std::fs::File::options().read(true).write(true).open(DEVICE).map_err(Error::NoDevice)?;
+    let runs = |helper: &&str| Command::new(helper).arg("-V").output().is_ok();
+    if is_root() || HELPERS.iter().any(runs) { Ok(()) } else { Err(Error::NoHelper) }
+}
+
+fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+impl Mount {
+    /// Mounts `filesystem`, shown as `name`. Root's mount serves every user, and anyone else's
+    /// serves that user alone.
+    pub fn new(filesystem: Filesystem, name: &str, path: &Path) -> Result<Self, Error> {
+        check_available()?;
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let mut config = Config::default();
+        config.acl = if is_root() { SessionACL::All } else { SessionACL::Owner };
+        config.n_threads = Some(cores.clamp(2, 16));
+        config.mount_options = vec![
+            MountOption::FSName(name.into()),
+            MountOption::Subtype(SUBTYPE.into()),
+            MountOption::DefaultPermissions,
+            MountOption::NoAtime,
+            MountOption::NoDev,
+            MountOption::NoSuid,
+        ];
+        let refused = |error: io::Error| Error::Refused {
+            path: path.into(),
+            cause: error.to_string().split_whitespace().collect::<Vec<_>>().join(" "),
+        };
+        Session::new(Operations::new(filesystem), path, &config).map(Self).map_err(refused)
+    }
+
+    /// Serves requests until the mount is gone.
+    pub fn serve(self) -> io::Result<()> {
+        self.0.run()
+    }
+}
+
+/// Whether `path` is a FUSE mount whose daemon has died.
+pub fn is_dead(path: &Path) -> bool {
+    rustix::fs::stat(path).err() == Some(Errno::NOTCONN)
+}
+
+/// Whether the folder `path` is the root of a FUSE mount.
+pub fn is_mounted(path: &Path) -> bool {
+    const FUSE_SUPER_MAGIC: FsWord = 0x6573_5546;
+    let device = |path: &Path| rustix::fs::stat(path).map(|stat| stat.st_dev);
+    device(path) != device(&path.join(".."))
+        && rustix::fs::statfs(path).is_ok_and(|statfs| statfs.f_type == FUSE_SUPER_MAGIC)
+}
+
+/// Takes a mount out of the tree at once, even if it is in use or its daemon has died.
+pub fn detach(path: &Path) -> io::Result<()> {
+    match rustix::mount::unmount(path, UnmountFlags::DETACH) {
+        Err(Errno::PERM) => {}
+        result => return Ok(result?),
+    }
+    let run = |helper| Command::new(helper).args(["-u", "-z", "--"]).arg(path).output().ok();
+    match HELPERS.into_iter().find_map(run) {
+        Some(output) if output.status.success() => Ok(()),
+        Some(output) => Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim())),
+        None => Err(Errno::PERM.into()),
+    }
+}

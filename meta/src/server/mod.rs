@@ -47,7 +47,7 @@ pub struct ServerConfig {
 #[derive(Debug, thiserror::Error)]
 pub enum ServerError {
     /// The control port is not to be had.
-    #[error("can't listen on {address}: {cause}; choose another `control` address")]
+    #[error("can't listen on {address}: {cause}; free that port or give this node another address")]
     Listen {
         /// What was asked for.
         address: SocketAddr,
@@ -74,12 +74,23 @@ pub enum ServerError {
     System(#[from] io::Error),
 }
 
-/// Makes empty storage a founding member of a new cluster of `nodes`.
-pub fn bootstrap(dir: &Path, node: NodeId, nodes: &[NodeId]) -> Result<(), ServerError> {
-    let storage = Storage::open(dir, BOOTSTRAP_CACHE_BYTES)?;
-    if !storage.groups()?.is_empty() {
-        return Err(ServerError::NotEmpty(dir.into()));
+/// Makes empty storage a founding member of a new cluster of `nodes`. `prepare` runs once the
+/// storage is known to be empty, and if it fails the storage stays so.
+pub fn bootstrap<E: From<ServerError>>(
+    dir: &Path,
+    node: NodeId,
+    nodes: &[NodeId],
+    prepare: impl FnOnce() -> Result<(), E>,
+) -> Result<(), E> {
+    let storage = Storage::open(dir, BOOTSTRAP_CACHE_BYTES).map_err(ServerError::from)?;
+    if !storage.groups().map_err(ServerError::from)?.is_empty() {
+        return Err(ServerError::NotEmpty(dir.into()).into());
     }
+    prepare()?;
+    Ok(found(&storage, node, nodes)?)
+}
+
+fn found(storage: &Storage, node: NodeId, nodes: &[NodeId]) -> Result<(), ServerError> {
     let mut voters = nodes.to_vec();
     voters.sort_unstable();
     let learners = voters.split_off(CLUSTER_VOTERS.min(voters.len()));

@@ -1,0 +1,129 @@
+//! Whether a handle uses the kernel's page cache, and whether the pages there are still good.
+
+use std::collections::HashMap;
+
+use fuser::FopenFlags;
+use sluicefs_client::Inode;
+
+/// Files this large are streamed past the page cache, which is several times faster.
+const STREAMED_FILE_BYTES: u64 = 32 << 20;
+
+/// How one handle was opened.
+#[derive(Clone, Copy, Debug)]
+pub struct Mode {
+    direct: bool,
+    writes: bool,
+    keeps_pages: bool,
+    data_version: u64,
+}
+
+pub struct PageCache {
+    /// The kernel allows shared mappings of direct handles. Without that, none is direct.
+    pub allows_direct: bool,
+    inodes: HashMap<u64, Pages>,
+}
+
+#[derive(Default, PartialEq)]
+struct Pages {
+    /// No cached page is older than this version of the file.
+    data_version: Option<u64>,
+    cached_handles: usize,
+    direct_writers: usize,
+}
+
+impl Mode {
+    pub fn flags(self) -> FopenFlags {
+        let mut flags = FopenFlags::empty();
+        flags.set(FopenFlags::FOPEN_DIRECT_IO, self.direct);
+        flags.set(FopenFlags::FOPEN_KEEP_CACHE, self.keeps_pages);
+        flags.set(FopenFlags::FOPEN_NOFLUSH, !self.writes);
+        flags
+    }
+}
+
+impl PageCache {
+    pub fn new() -> Self {
+        Self { allows_direct: false, inodes: HashMap::new() }
+    }
+
+    /// A direct write can race with a cached read of the same page and leave that page stale, so
+    /// an inode never has both kinds of handle at once.
+    pub fn open(&mut self, inode: &Inode, flags: i32) -> Mode {
+        let pages = self.inodes.entry(inode.id).or_default();
+        let access = flags & libc::O_ACCMODE;
+        let writes = access != libc::O_RDONLY;
+        let wants_direct = if writes {
+            (access == libc::O_WRONLY || flags & libc::O_APPEND != 0) && pages.cached_handles == 0
+        } else {
+            inode.size >= STREAMED_FILE_BYTES
+        };
+        let direct = self.allows_direct && (wants_direct || pages.direct_writers > 0);
+        pages.cached_handles += usize::from(!direct);
+        pages.direct_writers += usize::from(direct && writes);
+        let keeps_pages = pages.data_version == Some(inode.data_version);
+        Mode { direct, writes, keeps_pages, data_version: inode.data_version }
+    }
+
+    /// The kernel drops the old pages only after it has our answer to the open. Until a request on
+    /// the handle shows that it has, another open must not be told to keep them.
+    pub fn used(&mut self, inode: u64, mode: Mode) {
+        if let Some(pages) = self.inodes.get_mut(&inode).filter(|_| !mode.writes) {
+            pages.data_version = pages.data_version.max(Some(mode.data_version));
+        }
+    }
+
+    pub fn release(&mut self, inode: u64, mode: Mode) {
+        self.used(inode, mode);
+        if let Some(pages) = self.inodes.get_mut(&inode) {
+            pages.cached_handles -= usize::from(!mode.direct);
+            pages.direct_writers -= usize::from(mode.direct && mode.writes);
+            // The pages may hold writes that were never saved.
+            pages.data_version.take_if(|_| mode.writes);
+        }
+        self.drop_if_unused(inode);
+    }
+
+    pub fn forget(&mut self, inode: u64) {
+        self.inodes.entry(inode).and_modify(|pages| pages.data_version = None);
+        self.drop_if_unused(inode);
+    }
+
+    fn drop_if_unused(&mut self, inode: u64) {
+        if self.inodes.get(&inode) == Some(&Pages::default()) {
+            self.inodes.remove(&inode);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn version(data_version: u64) -> Inode {
+        Inode { id: 7, data_version, ..Inode::default() }
+    }
+
+    #[test]
+    fn pages_are_kept_only_for_a_version_that_the_kernel_is_known_to_hold() {
+        let mut cache = PageCache::new();
+        let first = cache.open(&version(1), libc::O_RDONLY);
+        assert!(!first.keeps_pages && !cache.open(&version(1), libc::O_RDONLY).keeps_pages);
+        cache.used(7, first);
+        assert!(cache.open(&version(1), libc::O_RDONLY).keeps_pages);
+        assert!(!cache.open(&version(2), libc::O_RDONLY).keeps_pages);
+    }
+
+    #[test]
+    fn direct_writers_and_cached_handles_never_meet_and_nothing_is_left_behind() {
+        let mut cache = PageCache { allows_direct: true, ..PageCache::new() };
+        for (flags, direct) in
+            [([libc::O_WRONLY, libc::O_RDWR], true), ([libc::O_RDONLY, libc::O_WRONLY], false)]
+        {
+            let modes = flags.map(|flags| cache.open(&version(1), flags));
+            assert_eq!(modes.map(|mode| mode.direct), [direct; 2]);
+            modes.into_iter().for_each(|mode| cache.release(7, mode));
+        }
+        cache.forget(7);
+        assert!(cache.inodes.is_empty());
+    }
+}

@@ -1,0 +1,109 @@
+//! `sluicefs cp`. It lists the whole source first, so that it knows the total and so that a folder
+//! can be copied into itself. Each file gets its name only once it is whole.
+
+mod destination;
+mod source;
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyhow::{Context, Result, ensure};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use self::destination::{Destination, Folder};
+use self::source::{Item, Kind};
+use crate::config;
+use crate::location::{Location, Remotes};
+use crate::text::{notice, printable};
+
+const PROGRESS: &str = "{bytes}/{total_bytes} {wide_bar} {bytes_per_sec}, {eta} left";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Files or folders, each a local path or FILESYSTEM:/path
+    #[arg(required = true, value_name = "SOURCE")]
+    sources: Vec<OsString>,
+    /// The copy's name, or a folder to put it in
+    destination: OsString,
+    /// How many files to copy at once
+    #[arg(short, long, default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..=256))]
+    jobs: u16,
+    /// Folders are always copied with all that they hold.
+    #[arg(short, short_alias = 'R', long, hide = true)]
+    recursive: bool,
+}
+
+/// The progress of a copy, and the count of what has failed.
+struct Report {
+    bar: ProgressBar,
+    failures: AtomicUsize,
+}
+
+impl Report {
+    fn fail(&self, error: &anyhow::Error) {
+        self.failures.fetch_add(1, Ordering::Relaxed);
+        self.bar.suspend(|| notice(format_args!("{error:#}")));
+    }
+
+    fn check<T>(&self, item: &Item, result: Result<T>) -> Option<T> {
+        let named = result.with_context(|| format!("can't copy {}", printable(&item.path)));
+        named.inspect_err(|error| self.fail(error)).ok()
+    }
+}
+
+pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
+    let mut remotes = Remotes::new(config);
+    let target = Location::from(args.destination.clone());
+    let Destination { folder, name } = Destination::find(&mut remotes, &target)?;
+    ensure!(name.is_none() || args.sources.len() == 1, "{target} is not a folder; make it first");
+
+    let bar = ProgressBar::new(0).with_style(ProgressStyle::with_template(PROGRESS)?);
+    let report = Report { bar, failures: AtomicUsize::new(0) };
+    let mut items = Vec::new();
+    for source in args.sources.iter().cloned().map(Location::from) {
+        let listed =
+            source::list(&mut remotes, &source, name.as_deref(), &|error| report.fail(&error))?;
+        items.extend(listed);
+    }
+    report.bar.set_length(items.iter().map(|item| item.size).sum());
+    report.bar.reset();
+    copy(&items, folder, args.jobs, &report);
+    report.bar.finish_and_clear();
+    match report.failures.into_inner() {
+        0 => Ok(()),
+        // Its own line has said it all.
+        1 if items.len() == 1 => Err(crate::Reported.into()),
+        failures => anyhow::bail!("{failures} files or folders were not copied; the rest were"),
+    }
+}
+
+fn copy(items: &[Item], top: Folder, jobs: u16, report: &Report) {
+    let (folder_items, others): (Vec<&Item>, _) =
+        items.iter().partition(|item| item.kind == Kind::Folder);
+    let mut folders: HashMap<&[u8], Folder> = HashMap::from([(&[][..], top)]);
+    let mut made = Vec::new();
+    for item in folder_items {
+        // What lies beneath a folder that failed is left out with it.
+        let Some(parent) = folders.get(item.parent()) else { continue };
+        if let Some((folder, is_new)) = report.check(item, parent.enter(item.name())) {
+            made.extend(is_new.then(|| (item, folder.clone())));
+            folders.insert(&item.path, folder);
+        }
+    }
+
+    let next = AtomicUsize::new(0);
+    let work = || {
+        while let Some(item) = others.get(next.fetch_add(1, Ordering::Relaxed)) {
+            if let Some(folder) = folders.get(item.parent()) {
+                report.check(item, folder.put(item, &|bytes| report.bar.inc(bytes)));
+            }
+        }
+    };
+    std::thread::scope(|scope| (0..jobs).for_each(|_| drop(scope.spawn(work))));
+
+    // Last and innermost first, since filling a folder changes its time and may need its rights.
+    for (item, folder) in made.into_iter().rev() {
+        report.check(item, folder.finish(item));
+    }
+}

@@ -1,0 +1,111 @@
+//! The processes that `dev` starts. They stop in order when it does.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{self, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::text::notice;
+
+/// Longer than a mount waits for the cluster when it stops.
+const STOP_TIMEOUT: Duration = Duration::from_secs(15);
+const COMMAND_STOP_TIMEOUT: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+#[derive(Default)]
+pub struct Children {
+    pub command: Option<process::Child>,
+    pub mounts: Vec<Child>,
+    pub nodes: Vec<Child>,
+}
+
+pub struct Child {
+    pub name: String,
+    pub log: PathBuf,
+    process: process::Child,
+    mount: Option<PathBuf>,
+    ended: bool,
+}
+
+impl Child {
+    /// Runs this program again. Its own process group keeps Ctrl-C from stopping it out of turn.
+    pub fn spawn(
+        name: String,
+        arguments: &[&OsStr],
+        log: PathBuf,
+        mount: Option<PathBuf>,
+    ) -> Result<Self> {
+        let output = File::options().append(true).create(true).open(&log);
+        let output = output.with_context(|| format!("can't write {}", log.display()))?;
+        let process = Command::new(std::env::current_exe()?)
+            .args(arguments)
+            .args(["--stop-with", &process::id().to_string()])
+            .stdin(Stdio::null())
+            .stdout(output.try_clone()?)
+            .stderr(output)
+            .process_group(0)
+            .spawn()
+            .with_context(|| format!("can't start {name}"))?;
+        Ok(Self { name, log, process, mount, ended: false })
+    }
+
+    pub fn last_words(&self) -> String {
+        let log = std::fs::read(&self.log).unwrap_or_default();
+        let line = String::from_utf8_lossy(&log).lines().next_back().unwrap_or_default().to_owned();
+        line.trim_start_matches("sluicefs: ").into()
+    }
+}
+
+impl Children {
+    /// The nodes and mounts that have ended since the last call.
+    pub fn newly_ended(&mut self) -> impl Iterator<Item = &Child> {
+        self.nodes.iter_mut().chain(&mut self.mounts).filter_map(|child| {
+            let newly = !child.ended && has_ended(&mut child.process);
+            child.ended |= newly;
+            newly.then_some(&*child)
+        })
+    }
+}
+
+fn has_ended(process: &mut process::Child) -> bool {
+    !matches!(process.try_wait(), Ok(None))
+}
+
+/// Asks them all to stop, and kills those that don't in time.
+fn stop<'a>(processes: impl Iterator<Item = &'a mut process::Child>, timeout: Duration) {
+    let mut running: Vec<_> = processes.collect();
+    running.retain_mut(|process| !has_ended(process));
+    for process in &running {
+        // Until it is waited for, its pid can't be another's.
+        for signal in [Signal::TERM, Signal::CONT] {
+            let _ = kill_process(Pid::from_child(process), signal);
+        }
+    }
+    let deadline = Instant::now() + timeout;
+    while !running.is_empty() && Instant::now() < deadline {
+        std::thread::sleep(POLL_INTERVAL);
+        running.retain_mut(|process| !has_ended(process));
+    }
+    // No waiting: one that is stuck in a mount ends only when that mount does.
+    running.into_iter().for_each(|process| drop(process.kill()));
+}
+
+impl Drop for Children {
+    fn drop(&mut self) {
+        stop(self.command.iter_mut(), COMMAND_STOP_TIMEOUT);
+        stop(self.mounts.iter_mut().map(|child| &mut child.process), STOP_TIMEOUT);
+        for path in self.mounts.iter().filter_map(|child| child.mount.as_ref()) {
+            if sluicefs_mount::is_dead(path)
+                && let Err(error) = sluicefs_mount::detach(path)
+            {
+                notice(format_args!("can't unmount {}: {error}", path.display()));
+            }
+        }
+        stop(self.nodes.iter_mut().map(|child| &mut child.process), STOP_TIMEOUT);
+    }
+}

@@ -1,0 +1,212 @@
+//! The folder that holds a `dev` cluster: a config, credentials and a device for each node.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use sluicefs_meta::admin_token;
+use sluicefs_proto::message::Protection;
+use sluicefs_target::MIN_DEVICE_BYTES;
+
+use super::certificates::Authority;
+use crate::commands::node;
+use crate::config::{self, Address, ClientConfig, ClusterId, Interval, NodeConfig, Size};
+use crate::process::{claim_pid_file, lock_pid_file};
+
+const NODES: u8 = 3;
+const DEVICE_SIZE: Size = Size(8 << 30);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
+/// Below the ports that Linux gives to outgoing connections, so a stopped node's stay free.
+const PORTS: Range<u32> = 10_000..32_000;
+const PORT_TRIES: usize = 1000;
+/// Exists from before the first file of a new cluster until after the last.
+const UNFINISHED: &str = "unfinished";
+
+pub struct Folder {
+    path: PathBuf,
+    nodes: u64,
+    _lock: File,
+}
+
+impl Folder {
+    /// Makes a cluster there, or checks that the one there agrees with what was asked for.
+    pub fn open(
+        path: &Path,
+        nodes: Option<u8>,
+        size: Option<Size>,
+        protection: Option<Protection>,
+    ) -> Result<Self> {
+        let is_new = !node_path(path, 1).exists() || path.join(UNFINISHED).exists();
+        if is_new {
+            check_new(path, nodes.unwrap_or(NODES), size.unwrap_or(DEVICE_SIZE), protection)?;
+        }
+        fs::create_dir_all(path).with_context(|| format!("can't make --dir {}", path.display()))?;
+        let path = path.canonicalize()?;
+        let _lock = claim_pid_file(&path.join("dev.pid"))?;
+        // Another `dev` may have made it while this one waited for the lock.
+        if !node_path(&path, 1).exists() || path.join(UNFINISHED).exists() {
+            create(&path, nodes.unwrap_or(NODES).into(), size.unwrap_or(DEVICE_SIZE))?;
+        }
+
+        let first = NodeConfig::load(&node_path(&path, 1))?;
+        let folder = Self { path, nodes: first.nodes.len() as u64, _lock };
+        let (shown, count) = (folder.path.display(), folder.nodes);
+        if nodes.is_some_and(|asked| u64::from(asked) != count) {
+            bail!(
+                "the cluster in {shown} has {count} nodes; leave out --nodes, or choose another --dir"
+            );
+        }
+        if let Some(has) = first.device_size.filter(|&has| size.is_some_and(|asked| asked != has)) {
+            bail!(
+                "the cluster in {shown} has devices of {has}; leave out --size, or choose another --dir"
+            );
+        }
+        folder.prepare()?;
+        Ok(folder)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn client_path(&self) -> PathBuf {
+        self.path.join("client.toml")
+    }
+
+    pub fn client(&self) -> Result<ClientConfig> {
+        ClientConfig::load(&self.client_path())
+    }
+
+    pub fn node_paths(&self) -> impl Iterator<Item = (u64, PathBuf)> {
+        (1..=self.nodes).map(|id| (id, node_path(&self.path, id)))
+    }
+
+    pub fn is_hidden_by(&self, mount: &Path) -> bool {
+        self.node_paths().any(|(_, path)| path.starts_with(mount))
+    }
+
+    /// Moves the cluster to other ports if its own have been taken, and writes the client's config.
+    fn prepare(&self) -> Result<()> {
+        let load = |(_, path): (u64, PathBuf)| NodeConfig::load(&path);
+        let mut configs = self.node_paths().map(load).collect::<Result<Vec<_>>>()?;
+        for config in &configs {
+            config.pid_file.as_ref().map(|path| lock_pid_file(&config.path(path))).transpose()?;
+        }
+        let controls = configs[0].nodes.clone();
+        let is_free = |address: &Address| TcpListener::bind(address.0).is_ok();
+        let usable = |config: &NodeConfig| config.nodes == controls && is_free(&config.fabric);
+        if !controls.values().all(is_free) || !configs.iter().all(usable) {
+            let (controls, fabrics) = free_addresses(self.nodes)?;
+            for (config, fabric) in configs.iter_mut().zip(fabrics) {
+                (config.nodes, config.fabric) = (controls.clone(), fabric);
+                config::save(&node_path(&self.path, config.id), config)?;
+            }
+        }
+
+        let nodes: Vec<Address> = configs[0].nodes.values().copied().collect();
+        let client = if self.client_path().exists() {
+            match self.client()? {
+                client if client.nodes == nodes => return Ok(()),
+                client => ClientConfig { nodes, ..client },
+            }
+        } else {
+            let credentials = configs[0].credentials()?;
+            ClientConfig::new(nodes, admin_token(&credentials.secret), credentials.ca)
+        };
+        config::save(&self.client_path(), &client)
+    }
+}
+
+fn node_path(folder: &Path, id: u64) -> PathBuf {
+    folder.join(format!("node{id}/node.toml"))
+}
+
+/// Refuses before anything is written.
+fn check_new(path: &Path, nodes: u8, size: Size, protection: Option<Protection>) -> Result<()> {
+    let least = Size(MIN_DEVICE_BYTES);
+    ensure!(size.0 >= least.0, "--size {size} is too small; give at least {least}");
+    if let Some(asked) = protection.filter(|asked| asked.total_shards > nodes.into()) {
+        bail!(
+            "--protection {asked} needs {} nodes; raise --nodes or choose fewer copies",
+            asked.total_shards
+        );
+    }
+    let ours = (1..=nodes).map(|id| format!("node{id}")).chain(["client.toml".into()]);
+    let mut taken = ours.map(|name| path.join(name)).filter(|path| path.symlink_metadata().is_ok());
+    match taken.next().filter(|_| !path.join(UNFINISHED).exists()) {
+        Some(taken) => bail!(
+            "{} exists but is no part of a whole cluster; choose another --dir",
+            taken.display()
+        ),
+        None => Ok(()),
+    }
+}
+
+fn create(folder: &Path, nodes: u64, size: Size) -> Result<()> {
+    config::write_private(&folder.join(UNFINISHED), "")?;
+    let random = || anyhow::Ok(u128::from(getrandom::u64()?) << 64 | u128::from(getrandom::u64()?));
+    let (cluster, secret) =
+        (ClusterId(random()?), format!("{:032x}{:032x}\n", random()?, random()?));
+    let authority = Authority::new()?;
+    let (controls, fabrics) = free_addresses(nodes)?;
+    for (id, fabric) in (1..).zip(fabrics) {
+        let home = folder.join(format!("node{id}"));
+        // No node of an unfinished cluster has ever run, so what an earlier try left holds no data.
+        if home.exists() {
+            fs::remove_dir_all(&home)?;
+        }
+        fs::create_dir(&home)?;
+        let config = NodeConfig {
+            id,
+            cluster,
+            fabric,
+            metadata: "metadata".into(),
+            devices: vec!["device0".into()],
+            device_size: Some(size),
+            ca: "ca.pem".into(),
+            certificate: "node.pem".into(),
+            key: "node.key".into(),
+            secret: "cluster.secret".into(),
+            pid_file: Some("pid".into()),
+            reactors: None,
+            cores: None,
+            poll: None,
+            buffer_memory: None,
+            metadata_cache: None,
+            sweep_interval: Some(Interval(SWEEP_INTERVAL)),
+            nodes: controls.clone(),
+            folder: home,
+        };
+        let identity = authority.issue(id)?;
+        config::write_private(&config.path(&config.ca), &authority.certificate())?;
+        config::write_private(&config.path(&config.certificate), &identity.certificate)?;
+        config::write_private(&config.path(&config.key), &identity.key)?;
+        config::write_private(&config.path(&config.secret), &secret)?;
+        config::save(&node_path(folder, id), &config)?;
+        node::bootstrap(&config, false)?;
+    }
+    fs::remove_file(folder.join(UNFINISHED))?;
+    Ok(File::open(folder)?.sync_all()?)
+}
+
+/// A control address and a fabric address for each node.
+fn free_addresses(nodes: u64) -> Result<(BTreeMap<u64, Address>, Vec<Address>)> {
+    let mut held = Vec::new();
+    let mut take = || {
+        for _ in 0..PORT_TRIES {
+            let port = PORTS.start + getrandom::u32()? % (PORTS.end - PORTS.start);
+            let address = SocketAddr::from((Ipv4Addr::LOCALHOST, u16::try_from(port)?));
+            if let Ok(listener) = TcpListener::bind(address) {
+                held.push(listener);
+                return Ok(Address(address));
+            }
+        }
+        bail!("no port on 127.0.0.1 is free; check that the loopback interface is up")
+    };
+    let controls = (1..=nodes).map(|id| Ok((id, take()?))).collect::<Result<_>>()?;
+    Ok((controls, (1..=nodes).map(|_| take()).collect::<Result<_>>()?))
+}

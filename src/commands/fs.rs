@@ -1,0 +1,65 @@
+//! `sluicefs fs`.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use futures::executor::block_on;
+use sluicefs_client::Cluster;
+use sluicefs_proto::id::FilesystemId;
+use sluicefs_proto::message::{CreateFilesystem, Filesystem, Protection};
+
+use super::status::{filesystem_rows, print_filesystems, print_json};
+use crate::config::{self, Size};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Create a filesystem, whose root belongs to you
+    Create {
+        /// Letters, digits, '-', '_' and '.'
+        name: String,
+        /// The most file data that it may hold
+        #[arg(long, value_name = "SIZE")]
+        quota: Option<Size>,
+        /// Copies of its data: 1x, 2x or 3x [default: 3x, or a copy on each node if there are fewer]
+        #[arg(long, value_name = "P")]
+        protection: Option<Protection>,
+    },
+    /// List the filesystems
+    List {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+pub fn run(command: Command, config: &config::Flag) -> Result<()> {
+    let cluster = config.client()?.connect_briefly()?;
+    match command {
+        Command::Create { name, quota, protection } => {
+            let made = create(&cluster, name, quota, protection)?;
+            block_on(cluster.summarize(FilesystemId(made.id).into()))?;
+            let protection = made.protection.unwrap_or_default();
+            Ok(writeln!(io::stdout(), "created {} with protection {protection}", made.name)?)
+        }
+        Command::List { json } => {
+            let rows = filesystem_rows(&cluster, &block_on(cluster.describe())?);
+            if json { print_json(&rows) } else { Ok(print_filesystems(&mut io::stdout(), &rows)?) }
+        }
+    }
+}
+
+pub fn create(
+    cluster: &Cluster,
+    name: String,
+    quota: Option<Size>,
+    protection: Option<Protection>,
+) -> sluicefs_client::Result<Filesystem> {
+    block_on(cluster.create_filesystem(CreateFilesystem {
+        name,
+        protection,
+        quota_bytes: quota.map_or(0, |quota| quota.0),
+        root_uid: rustix::process::geteuid().as_raw(),
+        root_gid: rustix::process::getegid().as_raw(),
+        ..CreateFilesystem::default()
+    }))
+}

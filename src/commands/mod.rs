@@ -1,0 +1,10 @@
+//! One module for each command.
+
+pub mod cat;
+pub mod cp;
+pub mod dev;
+pub mod fs;
+pub mod ls;
+pub mod mount;
+pub mod node;
+pub mod status;

@@ -1,0 +1,141 @@
+//! `sluicefs node`: a target, a metadata server and a keeper in one process.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use futures::FutureExt;
+use signal_hook::iterator::Signals;
+use sluicefs_client::{Access, Cluster, Credential, Options};
+use sluicefs_keeper::Keeper;
+use sluicefs_meta::{Server, ServerConfig};
+use sluicefs_proto::id::NodeId;
+use sluicefs_proto::message::{Device, DeviceLoad, Node, NodeReport};
+use sluicefs_proto::ticket::TicketKey;
+use sluicefs_target::{Drive, FormatOptions, Target};
+
+use crate::config::{self, NodeConfig, Size};
+use crate::process::{self, STOP_SIGNALS, Tether};
+
+const METADATA_CACHE: Size = Size(128 << 20);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(600);
+/// The keeper's calls come round again, so they needn't wait out a long outage.
+const KEEPER_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// On the first start of a new cluster: format the devices and found the metadata
+    #[arg(long)]
+    bootstrap: bool,
+    /// Erase devices that hold something else
+    #[arg(long, requires = "bootstrap")]
+    force: bool,
+    #[command(flatten)]
+    tether: Tether,
+}
+
+pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
+    let config = config.node()?;
+    let credentials = config.credentials()?;
+    let mut signals = Signals::new(STOP_SIGNALS)?;
+    args.tether.tie()?;
+    process::start_logging()?;
+    process::raise_open_file_limit();
+    let _pid_file = config
+        .pid_file
+        .as_ref()
+        .map(|path| process::claim_pid_file(&config.path(path)))
+        .transpose()?;
+    if args.bootstrap {
+        bootstrap(&config, args.force)?;
+    }
+
+    let ticket_key = TicketKey::derive(&credentials.secret);
+    let drives = config.devices.iter().map(|path| open_drive(&config, path));
+    let target = Target::start(config.target(ticket_key.clone()), drives.collect::<Result<_>>()?)?;
+
+    let (id, nodes) = (NodeId(config.id), config.control_addresses());
+    let access = Access {
+        nodes: nodes.values().copied().collect(),
+        ca: credentials.ca.clone(),
+        credential: Credential::Node(credentials.identity.clone()),
+    };
+    let listen = nodes[&id];
+    let cache_bytes_per_group = config.metadata_cache.unwrap_or(METADATA_CACHE).saturating_usize();
+    let dir = config.path(&config.metadata);
+    let (failed, failure) = std::sync::mpsc::channel();
+    let stop = signals.handle();
+    let server = Server::start(
+        ServerConfig { node: id, listen, dir, nodes, credentials, cache_bytes_per_group },
+        move |error| {
+            drop(failed.send(error));
+            stop.close();
+        },
+    )?;
+
+    let options = Options { timeout: KEEPER_TIMEOUT, io_threads: 1, ..Options::default() };
+    let cluster = Cluster::connect(&access, options)?;
+    let clock = Arc::clone(&cluster.environment().clock);
+    let node = Node {
+        id: id.0,
+        control_address: listen.to_string(),
+        fabric_address: config.fabric.to_string(),
+        devices: Vec::new(),
+    };
+    let sweep_interval = config.sweep_interval.map_or(SWEEP_INTERVAL, |interval| interval.0);
+    let keeper = Keeper::new(cluster, ticket_key, sweep_interval, move || report(&node, &target));
+    clock.spawn(keeper.run().boxed());
+    tracing::info!("node {id} serves metadata on {listen} and shards on {}", config.fabric);
+
+    signals.forever().next();
+    // The shard stores need no farewell: all that they have acknowledged is durable.
+    drop(server);
+    failure.try_recv().map_or(Ok(()), |error| Err(error.into()))
+}
+
+/// Formats the devices and founds the metadata, unless the node has been part of a cluster.
+pub fn bootstrap(config: &NodeConfig, force: bool) -> Result<()> {
+    let nodes: Vec<NodeId> = config.control_addresses().into_keys().collect();
+    let (cluster, create_bytes) = (config.cluster.0, config.device_size.map(|size| size.0));
+    sluicefs_meta::bootstrap(&config.path(&config.metadata), NodeId(config.id), &nodes, || {
+        for path in config.devices.iter().map(|path| config.path(path)) {
+            // An interrupted bootstrap may have formatted it already.
+            if !Drive::open(&path, cluster).is_ok_and(|drive| drive.usage().shards == 0) {
+                Drive::format(&path, &FormatOptions { cluster, create_bytes, force })?;
+            }
+        }
+        Ok(())
+    })
+}
+
+fn open_drive(config: &NodeConfig, path: &Path) -> Result<Drive> {
+    use sluicefs_target::Error::{Blank, Missing, NoSuperblock, Occupied, OtherCluster, Shrunk};
+    // These errors suggest formatting, which is no cure for a node that has been running.
+    Drive::open(&config.path(path), config.cluster.0).map_err(|error| match error {
+        Blank { .. }
+        | Missing { .. }
+        | Occupied { .. }
+        | OtherCluster { .. }
+        | NoSuperblock { .. }
+        | Shrunk { .. } => {
+            let message = error.to_string();
+            let fault = message.rsplit_once("; ").map_or(message.as_str(), |(fault, _)| fault);
+            anyhow!("{fault}; check `devices`, or for a new cluster pass --bootstrap")
+        }
+        error => error.into(),
+    })
+}
+
+fn report(node: &Node, target: &Target) -> NodeReport {
+    let (devices, loads) = target
+        .usage()
+        .into_iter()
+        .map(|usage| {
+            let id = usage.id.0;
+            let load = DeviceLoad { id, used_bytes: usage.used_bytes, failed: usage.failed };
+            (Device { id, capacity_bytes: usage.capacity_bytes }, load)
+        })
+        .unzip();
+    NodeReport { node: Some(Node { devices, ..node.clone() }), loads }
+}

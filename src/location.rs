@@ -1,0 +1,144 @@
+//! `FILESYSTEM:/path`, and reaching what it names.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use futures::executor::block_on;
+use sluicefs_client::{Caller, Cluster, Filesystem, Inode, InodeId, OpenOptions};
+
+use crate::config;
+use crate::text::printable;
+
+const READ_BYTES: usize = 1 << 20;
+/// If this passes, the session is left to expire.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Location {
+    Local(PathBuf),
+    Remote { filesystem: String, path: Vec<u8> },
+}
+
+/// As with scp, a colon before any slash ends a filesystem's name, so `./a:b` is a local file.
+impl From<OsString> for Location {
+    fn from(text: OsString) -> Self {
+        let bytes = text.as_bytes();
+        match bytes.iter().position(|byte| b":/".contains(byte)) {
+            Some(colon @ 1..) if bytes[colon] == b':' => Self::Remote {
+                filesystem: String::from_utf8_lossy(&bytes[..colon]).into_owned(),
+                path: bytes[colon + 1..].to_vec(),
+            },
+            _ => Self::Local(text.into()),
+        }
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Local(path) => path.display().fmt(f),
+            Self::Remote { filesystem, path } => write!(f, "{filesystem}:{}", printable(path)),
+        }
+    }
+}
+
+/// A filesystem, used in this process's own name. Dropping it ends its session.
+pub struct Remote {
+    pub filesystem: Filesystem,
+    pub caller: Caller,
+}
+
+/// Connects to the cluster and to each filesystem on first use.
+pub struct Remotes<'a> {
+    config: &'a config::Flag,
+    cluster: Option<Cluster>,
+    open: Vec<(String, Arc<Remote>)>,
+}
+
+impl<'a> Remotes<'a> {
+    pub fn new(config: &'a config::Flag) -> Self {
+        Self { config, cluster: None, open: Vec::new() }
+    }
+
+    pub fn open(&mut self, name: &str) -> Result<Arc<Remote>> {
+        if let Some((_, remote)) = self.open.iter().find(|(open, _)| open == name) {
+            return Ok(remote.clone());
+        }
+        let cluster = match &self.cluster {
+            Some(cluster) => cluster,
+            None => self.cluster.insert(self.config.client()?.connect()?),
+        };
+        let caller = Caller {
+            uid: rustix::process::geteuid().as_raw(),
+            gid: rustix::process::getegid().as_raw(),
+            groups: rustix::process::getgroups()?.into_iter().map(|gid| gid.as_raw()).collect(),
+        };
+        let remote =
+            Arc::new(Remote { filesystem: block_on(Filesystem::open(cluster, name))?, caller });
+        self.open.push((name.into(), remote.clone()));
+        Ok(remote)
+    }
+
+    /// What a location that must be remote names.
+    pub fn find(&mut self, location: &Location, follow: bool) -> Result<(Arc<Remote>, Inode)> {
+        let Location::Remote { filesystem, path } = location else {
+            bail!("{location} names no filesystem; write FILESYSTEM:/path, such as default:/");
+        };
+        let remote = self.open(filesystem)?;
+        let inode = block_on(remote.filesystem.resolve(&remote.caller, path, follow));
+        Ok((remote, inode.with_context(|| location.to_string())?))
+    }
+}
+
+impl Remote {
+    /// Passes a file's bytes to `sink`, in order.
+    pub fn read(&self, file: InodeId, sink: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let file = block_on(self.filesystem.open_file(&self.caller, file, OpenOptions::READ))?;
+        let mut offset = 0;
+        loop {
+            let data = block_on(file.read(offset, READ_BYTES))?;
+            data.slices().into_iter().try_for_each(&mut *sink)?;
+            offset += data.len() as u64;
+            if data.len() < READ_BYTES {
+                return Ok(());
+            }
+        }
+    }
+}
+
+impl Drop for Remote {
+    fn drop(&mut self) {
+        close(&self.filesystem);
+    }
+}
+
+/// Saves what is unsaved and ends the session, if the cluster answers soon.
+pub fn close(filesystem: &Filesystem) {
+    match block_on(filesystem.cluster().environment().within(CLOSE_TIMEOUT, filesystem.close())) {
+        Some(Ok(())) => {}
+        Some(Err(error)) => tracing::error!("{error}"),
+        None => {
+            tracing::warn!("the cluster does not answer; writes that were not synced may be lost")
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_colon_before_any_slash_ends_a_filesystems_name() {
+        let parse = |text: &str| Location::from(OsString::from(text));
+        let remote = |path: &str| Location::Remote { filesystem: "data".into(), path: path.into() };
+        assert_eq!([parse("data:/a:b"), parse("data:")], [remote("/a:b"), remote("")]);
+        for text in ["data", "./data:x", "/data:x", ":x"] {
+            assert_eq!(parse(text), Location::Local(text.into()));
+        }
+    }
+}

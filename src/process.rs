@@ -1,0 +1,106 @@
+//! What the long-running commands share: logs, signals, pid files and limits.
+
+use std::fs::{File, TryLockError};
+use std::io::{IsTerminal, Write};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Pid, Resource, Rlimit, Signal};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+pub const STOP_SIGNALS: [i32; 3] = [SIGINT, SIGTERM, SIGHUP];
+
+const LOG_VARIABLE: &str = "SLUICEFS_LOG";
+/// A killed process holds its locks until the kernel has taken it down.
+const EXIT_WAIT: Duration = Duration::from_secs(2);
+
+/// A thread that has met a broken invariant must not leave the others serving.
+pub fn abort_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+}
+
+/// Logs to standard error. Libraries log only their errors.
+pub fn start_logging() -> Result<()> {
+    let level = match std::env::var(LOG_VARIABLE) {
+        Ok(level) if !level.is_empty() => level.parse().ok().with_context(|| {
+            format!("{LOG_VARIABLE} is {level:?}; use error, warn, info, debug or trace")
+        })?,
+        _ => LevelFilter::INFO,
+    };
+    let filter = Targets::new().with_default(LevelFilter::ERROR).with_target("sluicefs", level);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .log_internal_errors(false);
+    tracing_subscriber::registry().with(lines).with(filter).init();
+    Ok(())
+}
+
+/// For the children of `dev`, so that none outlives it even if it is killed.
+#[derive(clap::Args)]
+pub struct Tether {
+    #[arg(long, hide = true, value_name = "PID")]
+    stop_with: Option<i32>,
+}
+
+impl Tether {
+    pub fn tie(&self) -> Result<()> {
+        if let Some(parent) = self.stop_with {
+            rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?;
+            ensure!(
+                Pid::as_raw(rustix::process::getppid()) == parent,
+                "process {parent} has ended"
+            );
+        }
+        Ok(())
+    }
+}
+
+/// Every client costs a node a few descriptors, and the usual soft limit is 1,024.
+pub fn raise_open_file_limit() {
+    let Rlimit { maximum, .. } = rustix::process::getrlimit(Resource::Nofile);
+    if let Err(error) =
+        rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
+    {
+        tracing::warn!("can't raise the limit on open files: {error}");
+    }
+}
+
+/// Locks a pid file, which shows that its last holder is not running.
+pub fn lock_pid_file(path: &Path) -> Result<File> {
+    let context = || format!("can't lock {}", path.display());
+    let file = File::options().append(true).create(true).open(path).with_context(context)?;
+    let deadline = Instant::now() + EXIT_WAIT;
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(file),
+            Err(TryLockError::Error(error)) => return Err(error).with_context(context),
+            Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
+                std::thread::sleep(EXIT_WAIT / 100);
+            }
+            Err(TryLockError::WouldBlock) => {
+                let pid = std::fs::read_to_string(path).unwrap_or_default();
+                bail!(
+                    "process {} holds {} and is still running; stop it first",
+                    pid.trim(),
+                    path.display()
+                );
+            }
+        }
+    }
+}
+
+pub fn claim_pid_file(path: &Path) -> Result<File> {
+    let mut file = lock_pid_file(path)?;
+    file.set_len(0)?;
+    file.write_all(format!("{}\n", std::process::id()).as_bytes())?;
+    Ok(file)
+}
