@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use event_listener::Event;
+use futures::future::{Either, select};
 use parking_lot::Mutex;
 use sluicefs_fabric::DeviceAddress;
 use sluicefs_proto::id::{DeviceId, GroupId};
@@ -36,6 +39,8 @@ struct Shared {
     options: Options,
     seeds: Vec<SocketAddr>,
     leaders: Mutex<BTreeMap<GroupId, SocketAddr>>,
+    /// Fires when `leaders` gains an address.
+    leader_found: Event,
     map: Mutex<Arc<Map>>,
 }
 
@@ -60,8 +65,15 @@ impl Cluster {
         if !(MIN_CHUNK_BYTES..=MAX_SHARD_BYTES).contains(&options.chunk_bytes) {
             return Err(Error::Setup("a chunk must be from 4 KiB to 4 MiB".into()));
         }
-        let (leaders, map) = Default::default();
-        Ok(Self(Arc::new(Shared { environment, options, seeds: nodes, leaders, map })))
+        let (leaders, leader_found, map) = Default::default();
+        Ok(Self(Arc::new(Shared {
+            environment,
+            options,
+            seeds: nodes,
+            leaders,
+            leader_found,
+            map,
+        })))
     }
 
     /// What it runs on.
@@ -122,17 +134,15 @@ impl Cluster {
     where
         T: TryFrom<Answer, Error = Failure>,
     {
-        let environment = self.environment();
         let (mut retry, mut patience) = (self.retry(), FIRST_PATIENCE);
-        let mut next = self.0.leaders.lock().get(&group).copied();
-        let mut turn = 0;
+        let (mut next, mut failed, mut turn) = (None, None, 0);
         loop {
-            let node = next.take().unwrap_or_else(|| {
-                turn += 1;
+            let node = self.leader(group).or(next.take()).unwrap_or_else(|| {
+                // The first voter usually leads, so it is often the node that has just failed.
+                turn += 1 + usize::from(Some(self.candidate(group, turn)) == failed);
                 self.candidate(group, turn - 1)
             });
-            let call = environment.metadata.call(node, group, ask.clone());
-            let cause = match environment.within(patience, call).await {
+            let cause = match self.ask_once(node, group, ask.clone(), patience).await {
                 Some(Ok(Answer::Failure(failure))) if failure.code() == Code::NotLeader => {
                     next = failure.leader_address.parse().ok();
                     "it knows no leader that answers".into()
@@ -142,7 +152,9 @@ impl Cluster {
                     "it is busy".into()
                 }
                 Some(Ok(answer)) => {
-                    self.0.leaders.lock().insert(group, node);
+                    if self.0.leaders.lock().insert(group, node) != Some(node) {
+                        self.0.leader_found.notify(usize::MAX);
+                    }
                     return Ok(T::try_from(answer)?);
                 }
                 Some(Err(LinkError::Refused(failure))) => return Err(failure.into()),
@@ -153,12 +165,42 @@ impl Cluster {
                 }
             };
             if next != Some(node) {
+                failed = Some(node);
                 self.0.leaders.lock().retain(|led, leader| (*led, *leader) != (group, node));
             }
             if !retry.pause().await {
                 let cause = format!("{node}: {cause}");
                 return Err(Error::NoAnswer { waited: self.options().timeout, cause });
             }
+        }
+    }
+
+    /// The node that last answered for the group, unless it has failed to since.
+    fn leader(&self, group: GroupId) -> Option<SocketAddr> {
+        self.0.leaders.lock().get(&group).copied()
+    }
+
+    /// `None` if the node is silent for `patience`, or until another call finds a leader elsewhere.
+    async fn ask_once(
+        &self,
+        node: SocketAddr,
+        group: GroupId,
+        ask: Ask,
+        patience: Duration,
+    ) -> Option<std::result::Result<Answer, LinkError>> {
+        let overtaken = async {
+            loop {
+                let found = self.0.leader_found.listen();
+                if self.leader(group).is_some_and(|leader| leader != node) {
+                    return;
+                }
+                found.await;
+            }
+        };
+        let call = self.environment().metadata.call(node, group, ask);
+        match self.environment().within(patience, select(call, pin!(overtaken))).await? {
+            Either::Left((result, _)) => Some(result),
+            Either::Right(_) => None,
         }
     }
 

@@ -13,18 +13,15 @@ fn a_full_cluster_can_still_delete_and_the_next_write_waits_for_the_space() {
     play_with_capacity(CAPACITY_BYTES, |_, [writer, remover]| async move {
         for round in 0..3 {
             let (name, bytes) = (|at| format!("{round}-{at}"), |at| pattern(at, FILE_BYTES));
-            let mut saved = 0;
-            let error = loop {
-                match writer.save(&name(saved), &bytes(saved)).await {
-                    Ok(_) => saved += 1,
-                    Err(error) => break error,
-                }
-            };
-            assert_eq!((saved, error.errno()), (FILES, libc::ENOSPC), "round {round}");
-            for at in 0..saved {
+            for at in 0..FILES {
+                writer.save(&name(at), &bytes(at)).await.unwrap();
+            }
+            let error = writer.save(&name(FILES), &bytes(FILES)).await.unwrap_err();
+            assert_eq!(error.errno(), libc::ENOSPC);
+            for at in 0..FILES {
                 assert!(remover.load(&name(at)).await.unwrap() == bytes(at));
             }
-            for at in 0..=saved {
+            for at in 0..=FILES {
                 remover.unlink(&name(at)).await;
             }
         }
