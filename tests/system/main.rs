@@ -1,0 +1,12 @@
+//! The `sluicefs` binary, used as people use it: real nodes, real mounts and real signals.
+
+mod bad_input;
+mod capacity;
+mod coherence;
+mod copies;
+mod crashes;
+mod lifecycle;
+mod machine;
+mod ports;
+mod rig;
+mod users;
