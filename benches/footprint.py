@@ -1,0 +1,182 @@
+#!/usr/bin/env python3
+"""Measures a `dev` cluster's start-up time, idle CPU, memory, reuse of space and failover."""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+MIB = 1 << 20
+GIB = 1 << 30
+NODES = (1, 2, 3)
+TIMEOUT_SECONDS = 60
+# Each MiB of a file starts at its own place in here, so that a misplaced one shows.
+POOL = memoryview(random.Random(0).randbytes(9 * MIB))
+
+
+def block(number: int) -> memoryview:
+    start = number * 4099 % (8 * MIB)
+    return POOL[start : start + MIB]
+
+
+def write(path: Path, mibs: int, first: int = 0) -> None:
+    with path.open("wb") as file:
+        for number in range(first, first + mibs):
+            file.write(block(number))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def verify(path: Path, mibs: int, first: int = 0) -> None:
+    with path.open("rb") as file:
+        for number in range(first, first + mibs):
+            if file.read(MIB) != block(number).tobytes():
+                raise OSError(f"{path}: wrong bytes in MiB {number - first}")
+
+
+def proc(pid: int, name: str) -> str:
+    return Path(f"/proc/{pid}/{name}").read_text()
+
+
+def stat_fields(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat from the third on."""
+    return proc(pid, "stat").rpartition(") ")[2].split()
+
+
+@dataclass
+class Cluster:
+    binary: str
+    folder: Path
+    pid: int
+    ready_seconds: float
+
+    def processes(self) -> list[int]:
+        found = [self.pid]
+        for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                if int(stat_fields(pid)[1]) == self.pid:
+                    found.append(pid)
+        return found
+
+    def status(self) -> Any:
+        command = [self.binary, "status", "--json", "--config", f"{self.folder}/client.toml"]
+        return json.loads(subprocess.check_output(command, timeout=TIMEOUT_SECONDS))
+
+
+@contextlib.contextmanager
+def cluster(binary: str, parent: Path, size: str = "16GiB") -> Iterator[Cluster]:
+    """A new cluster that is mounted on `a` and `b` in its folder."""
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        command = [binary, "dev", "--dir", folder, "--size", size]
+        command += ["--mount", f"{folder}/a", "--mount", f"{folder}/b"]
+        began = time.monotonic()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as dev:
+            assert dev.stdout and dev.stderr
+            try:
+                spoke, _, _ = select.select([dev.stdout], [], [], TIMEOUT_SECONDS)
+                if not spoke or b"mounted on" not in dev.stdout.readline():
+                    dev.terminate()
+                    raise OSError(f"dev did not mount: {dev.stderr.read().decode().strip()}")
+                yield Cluster(binary, Path(folder), dev.pid, time.monotonic() - began)
+            finally:
+                dev.terminate()
+
+
+def idle(binary: str, parent: Path) -> str:
+    def cpu_seconds(pids: list[int]) -> float:
+        threads = (path for pid in pids for path in Path(f"/proc/{pid}/task").iterdir())
+        return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
+
+    with cluster(binary, parent) as dev:
+        write(dev.folder / "a/file", 64)
+        verify(dev.folder / "b/file", 64)
+        pids = dev.processes()
+        began, before = time.monotonic(), cpu_seconds(pids)
+        time.sleep(30)
+        share = (cpu_seconds(pids) - before) / (time.monotonic() - began)
+        return (
+            f"ready in {dev.ready_seconds:.2f} s; "
+            f"its {len(pids)} processes together use {share:.2%} of a core"
+        )
+
+
+def memory(binary: str, parent: Path) -> str:
+    with cluster(binary, parent) as dev:
+        write(dev.folder / "a/large", 10 * 1024)
+        verify(dev.folder / "b/large", 10 * 1024)
+        peaks = []
+        for pid in dev.processes():
+            peak_kib = int(proc(pid, "status").partition("VmHWM:")[2].split()[0])
+            peaks.append(f"{proc(pid, 'cmdline').split(chr(0))[1]} {peak_kib >> 10}")
+        return f"peak MiB resident after writing and reading 10 GiB: {', '.join(peaks)}"
+
+
+def churn(binary: str, parent: Path) -> str:
+    with cluster(binary, parent, "2GiB") as dev:
+        capacity, written, began = dev.status()["capacity_bytes"], 0, time.monotonic()
+        while written < 3 * capacity:
+            write(dev.folder / "a/file", 1024, written // MIB)
+            verify(dev.folder / "b/file", 1024, written // MIB)
+            (dev.folder / "a/file").unlink()
+            written += GIB
+        return (
+            f"wrote, read and deleted {written // GIB} GiB on {capacity / GIB:.1f} GiB "
+            f"of raw capacity in {time.monotonic() - began:.0f} s"
+        )
+
+
+def failover(binary: str, parent: Path) -> str:
+    """The longest that a synced write and its read on the other mount take after a kill -9."""
+    longest: dict[str, float] = {"leader": 0, "follower": 0}
+    for role in ["leader", "follower"] * 5:
+        with cluster(binary, parent) as dev:
+            leader = dev.status()["filesystems"][0]["leader"]
+            node = leader if role == "leader" else leader % len(NODES) + 1
+            for step in range(20):
+                if step == 5:
+                    os.kill(int((dev.folder / f"node{node}/pid").read_text()), signal.SIGKILL)
+                began = time.monotonic()
+                write(dev.folder / f"a/{step}", 8, step)
+                verify(dev.folder / f"b/{step}", 8, step)
+                longest[role] = max(longest[role], time.monotonic() - began)
+    return "longest write and read over 5 kills: " + ", ".join(
+        f"{role} {seconds:.2f} s" for role, seconds in longest.items()
+    )
+
+
+MEASURES: dict[str, Callable[[str, Path], str]] = {
+    measure.__name__: measure for measure in (idle, memory, churn, failover)
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dir", type=Path, help="a folder with 32 GiB free")
+    parser.add_argument("--only", choices=MEASURES, action="append", help="may be repeated")
+    parser.add_argument("--sluicefs", default="target/release/sluicefs", metavar="PATH")
+    args = parser.parse_args()
+    # Ends a measure that hangs in a mount, by way of the clean-up that Ctrl-C gets.
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for name in args.only or MEASURES:
+        signal.alarm(1800)
+        try:
+            print(f"{name:10}{MEASURES[name](args.sluicefs, args.dir)}", flush=True)
+        except OSError as error:
+            print(f"{name}: {error}", file=sys.stderr)
+            return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
