@@ -36,6 +36,22 @@ impl Block {
         Self { start: start.unwrap_or_else(|| alloc::handle_alloc_error(layout(bytes))), bytes }
     }
 
+    /// How many blocks of `bytes` it takes to fill a huge page, or one if they are too small to map.
+    pub(super) fn per_huge_page(bytes: usize) -> usize {
+        let is_separable =
+            bytes >= MAPPED_BYTES && bytes.is_multiple_of(rustix::param::page_size());
+        if is_separable { HUGE_PAGE_BYTES.div_ceil(bytes) } else { 1 }
+    }
+
+    /// Parts a mapping into two that can be freed apart.
+    pub(super) fn split_off(&mut self, bytes: usize) -> Self {
+        assert!(bytes >= MAPPED_BYTES && self.bytes >= bytes + MAPPED_BYTES);
+        assert!([bytes, self.bytes].iter().all(|it| it.is_multiple_of(rustix::param::page_size())));
+        self.bytes -= bytes;
+        // SAFETY: the offset lies within the mapping, and `self` no longer covers what follows it.
+        Self { start: unsafe { self.start.add(self.bytes) }, bytes }
+    }
+
     pub(super) fn bytes(&self) -> &[u8] {
         // SAFETY: the block owns this many bytes, which were zeroed when it was made.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.bytes) }

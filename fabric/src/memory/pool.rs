@@ -67,7 +67,7 @@ impl BufferPool {
     pub fn take(&self, len: usize) -> Buffer {
         assert!(len <= MAX_BUFFER_BYTES, "no buffer holds {len} bytes");
         let class = class_for(len);
-        let block = self.0.pop(class).unwrap_or_else(|| Block::zeroed(class_bytes(class)));
+        let block = self.0.pop(class).unwrap_or_else(|| self.0.make(class));
         Buffer { block: Some(block), len, class, pool: self.clone() }
     }
 
@@ -87,6 +87,19 @@ impl Classes {
         let block = self.free[class].pop()?;
         self.free_bytes.fetch_sub(block.len(), Relaxed);
         Some(block)
+    }
+
+    /// Cuts a huge page into blocks where there is room to keep the others. A device then moves a
+    /// block as one or two segments, not hundreds, and the kernel pins one page.
+    fn make(&self, class: usize) -> Block {
+        let bytes = class_bytes(class);
+        let others = Block::per_huge_page(bytes) - 1;
+        if self.free_bytes.load(Relaxed) + others * bytes > self.retain_bytes {
+            return Block::zeroed(bytes);
+        }
+        let mut block = Block::zeroed((others + 1) * bytes);
+        (0..others).for_each(|_| self.give_back(class, block.split_off(bytes)));
+        block
     }
 
     /// A full pool frees blocks of other sizes first. Otherwise a size that is no longer used would
@@ -208,6 +221,20 @@ mod tests {
         pool.take(1 << 20)[0] = 7;
         assert!(pool.free_bytes() <= 3 << 20);
         assert_eq!(pool.take(1 << 20)[0], 7);
+    }
+
+    #[test]
+    fn blocks_cut_from_one_huge_page_are_apart_and_outlive_each_other() {
+        let pool = BufferPool::new(2 << 20);
+        let mut buffers: Vec<_> = (0..40).map(|_| pool.take(MAPPED_BYTES)).collect();
+        for (buffer, mark) in buffers.iter_mut().zip(0..) {
+            buffer.set_len(buffer.capacity());
+            buffer.fill(mark);
+        }
+        assert_eq!(buffers[1].as_ptr().addr(), buffers[0].as_ptr().addr() + buffers[0].capacity());
+        for (buffer, mark) in buffers.into_iter().zip(0..) {
+            assert!(buffer.iter().all(|&byte| byte == mark));
+        }
     }
 
     #[test]
