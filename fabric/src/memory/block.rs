@@ -6,6 +6,7 @@ use std::ptr::{self, NonNull};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::PAGE_BYTES;
+use super::registration::{Entry, Registrations};
 
 /// Blocks of this size or more are mappings of their own, so that freeing one shrinks the process.
 pub(super) const MAPPED_BYTES: usize = 128 << 10;
@@ -15,6 +16,7 @@ const HUGE_PAGE_BYTES: usize = 2 << 20;
 pub(super) struct Block {
     start: NonNull<u8>,
     bytes: usize,
+    pub(super) registrations: Registrations,
 }
 
 // SAFETY: a block is the only owner of its memory, as a `Box<[u8]>` is.
@@ -33,7 +35,8 @@ impl Block {
         } else {
             map_huge(bytes)
         };
-        Self { start: start.unwrap_or_else(|| alloc::handle_alloc_error(layout(bytes))), bytes }
+        let start = start.unwrap_or_else(|| alloc::handle_alloc_error(layout(bytes)));
+        Self { start, bytes, registrations: Registrations::default() }
     }
 
     /// How many blocks of `bytes` it takes to fill a huge page, or one if they are too small to map.
@@ -43,13 +46,14 @@ impl Block {
         if is_separable { HUGE_PAGE_BYTES.div_ceil(bytes) } else { 1 }
     }
 
-    /// Parts a mapping into two that can be freed apart.
+    /// Parts a new mapping into two that can be freed apart.
     pub(super) fn split_off(&mut self, bytes: usize) -> Self {
         assert!(bytes >= MAPPED_BYTES && self.bytes >= bytes + MAPPED_BYTES);
         assert!([bytes, self.bytes].iter().all(|it| it.is_multiple_of(rustix::param::page_size())));
         self.bytes -= bytes;
         // SAFETY: the offset lies within the mapping, and `self` no longer covers what follows it.
-        Self { start: unsafe { self.start.add(self.bytes) }, bytes }
+        let start = unsafe { self.start.add(self.bytes) };
+        Self { start, bytes, registrations: Registrations::default() }
     }
 
     pub(super) fn bytes(&self) -> &[u8] {
@@ -66,19 +70,27 @@ impl Block {
         self.bytes
     }
 
-    pub(super) fn into_raw(self) -> NonNull<u8> {
-        std::mem::ManuallyDrop::new(self).start
+    pub(super) fn memory(&self) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(self.start, self.bytes)
+    }
+
+    pub(super) fn into_raw(self) -> (NonNull<u8>, *mut Entry) {
+        let mut block = std::mem::ManuallyDrop::new(self);
+        (block.start, std::mem::take(&mut block.registrations).into_raw())
     }
 
     /// # Safety
-    /// `start` came from [`Self::into_raw`] on a block of `bytes`, and is used only this once.
-    pub(super) unsafe fn from_raw(start: NonNull<u8>, bytes: usize) -> Self {
-        Self { start, bytes }
+    /// The pointers came from [`Self::into_raw`] on a block of `bytes`, and are used only this once.
+    pub(super) unsafe fn from_raw(start: NonNull<u8>, first: *mut Entry, bytes: usize) -> Self {
+        // SAFETY: the caller's promise.
+        Self { start, bytes, registrations: unsafe { Registrations::from_raw(first) } }
     }
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
+        // Hardware must lose its way to the memory before anything else can be given it.
+        self.registrations = Registrations::default();
         if self.bytes < MAPPED_BYTES {
             // SAFETY: `zeroed` allocated it with this layout.
             unsafe { alloc::dealloc(self.start.as_ptr(), layout(self.bytes)) }

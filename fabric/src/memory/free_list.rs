@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicU16, AtomicU64};
 
 use super::block::Block;
+use super::registration::Entry;
 
 /// The index that ends a stack, and so the most blocks in a list.
 const END: u16 = u16::MAX;
@@ -22,6 +23,7 @@ pub(super) struct FreeList {
 struct Slot {
     below: AtomicU16,
     block: AtomicPtr<u8>,
+    registrations: AtomicPtr<Entry>,
 }
 
 /// The top slot's index in the low 16 bits. The rest counts changes, so that a top which was
@@ -34,6 +36,7 @@ impl FreeList {
         let slot = |index: u16| Slot {
             below: AtomicU16::new(if index + 1 == count { END } else { index + 1 }),
             block: AtomicPtr::new(ptr::null_mut()),
+            registrations: AtomicPtr::new(ptr::null_mut()),
         };
         Self {
             block_bytes,
@@ -47,18 +50,22 @@ impl FreeList {
     pub(super) fn push(&self, block: Block) -> Result<(), Block> {
         assert_eq!(block.len(), self.block_bytes);
         let Some(index) = self.vacant.pop(&self.slots) else { return Err(block) };
-        self.slots[usize::from(index)].block.store(block.into_raw().as_ptr(), Relaxed);
+        let (slot, (start, registrations)) = (&self.slots[usize::from(index)], block.into_raw());
+        slot.block.store(start.as_ptr(), Relaxed);
+        slot.registrations.store(registrations, Relaxed);
         self.filled.push(&self.slots, index);
         Ok(())
     }
 
     pub(super) fn pop(&self) -> Option<Block> {
         let index = self.filled.pop(&self.slots)?;
-        let start = self.slots[usize::from(index)].block.swap(ptr::null_mut(), Relaxed);
+        let slot = &self.slots[usize::from(index)];
+        let start = slot.block.swap(ptr::null_mut(), Relaxed);
+        let registrations = slot.registrations.load(Relaxed);
         self.vacant.push(&self.slots, index);
         let start = NonNull::new(start).expect("a filled slot holds a block");
-        // SAFETY: `push` stored it from a block of this size, and the swap took it exactly once.
-        Some(unsafe { Block::from_raw(start, self.block_bytes) })
+        // SAFETY: `push` stored both from a block of this size, and popping took them exactly once.
+        Some(unsafe { Block::from_raw(start, registrations, self.block_bytes) })
     }
 }
 

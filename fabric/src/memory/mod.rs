@@ -4,9 +4,11 @@ mod block;
 mod free_list;
 mod payload;
 mod pool;
+mod registration;
 
 pub use payload::Payload;
 pub use pool::{Buffer, BufferPool, MAX_BUFFER_BYTES};
+pub use registration::Registrar;
 
 /// The alignment of every buffer's address and capacity.
 pub const PAGE_BYTES: usize = 4096;

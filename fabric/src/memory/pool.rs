@@ -1,7 +1,9 @@
 //! Size classes, and the buffers that are lent from them.
 
+use std::any::Any;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,9 +11,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use sluicefs_proto::checksum::trailer_bytes;
 use sluicefs_proto::shard::MAX_SHARD_BYTES;
 
-use super::PAGE_BYTES;
 use super::block::{Block, MAPPED_BYTES};
 use super::free_list::FreeList;
+use super::{PAGE_BYTES, Registrar};
 
 const CLASSES: usize = (MAX_SHARD_BYTES / PAGE_BYTES).ilog2() as usize + 1;
 
@@ -139,6 +141,19 @@ impl Buffer {
         self.len = len;
     }
 
+    /// What `registrar` has recorded about this buffer's memory, such as a NIC's key for it. The
+    /// first time, `make` is given the whole capacity to register. The result stays with the memory
+    /// through every trip to the pool, and is dropped, on any thread, before the memory is freed.
+    /// Finding it again takes no lock and no allocation. If threads race, one result is kept.
+    pub fn registration<R: Any + Send + Sync, E>(
+        &self,
+        registrar: &Registrar,
+        make: impl FnOnce(NonNull<[u8]>) -> Result<R, E>,
+    ) -> Result<&R, E> {
+        let block = self.block.as_ref().expect("a live buffer has a block");
+        block.registrations.get_or_make(registrar, || make(block.memory()))
+    }
+
     pub(super) fn pool(&self) -> &BufferPool {
         &self.pool
     }
@@ -166,7 +181,8 @@ impl AsRef<[u8]> for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if let Some(block) = self.block.take() {
+        if let Some(mut block) = self.block.take() {
+            block.registrations.prune();
             self.pool.0.give_back(self.class, block);
         }
     }
