@@ -2,6 +2,7 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=schema");
-    prost_build::compile_fds(protox::compile(["control.proto"], ["schema"])?)?;
+    let schema = protox::compile(["control.proto"], ["schema"])?;
+    prost_build::Config::new().skip_debug([".sluicefs.v1.Access"]).compile_fds(schema)?;
     Ok(())
 }

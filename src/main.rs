@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
-use crate::commands::{cat, cp, dev, fs, ls, mount, node, status};
+use crate::commands::{cat, cp, dev, fs, ls, mount, node, status, target, volume};
 
 const USAGE_STATUS: u8 = 2;
 
@@ -38,6 +38,11 @@ enum Command {
     /// Create and list filesystems
     #[command(subcommand)]
     Fs(fs::Command),
+    /// Create, list and delete block volumes
+    #[command(subcommand)]
+    Volume(volume::Command),
+    /// Serve volumes and objects, with no cluster
+    Target(target::Args),
     /// Copy files and folders in, out or within, with no mount
     Cp(cp::Args),
     /// List a folder, with no mount
@@ -63,6 +68,8 @@ fn main() -> ExitCode {
         Command::Mount(args) => mount::run(&args, &config),
         Command::Status(args) => status::run(&args, &config),
         Command::Fs(command) => fs::run(command, &config),
+        Command::Volume(command) => volume::run(command, &config),
+        Command::Target(args) => target::run(args),
         Command::Cp(args) => cp::run(&args, &config),
         Command::Ls(args) => ls::run(&args, &config),
         Command::Cat(args) => cat::run(&args, &config),

@@ -21,6 +21,7 @@ mod path;
 mod runtime;
 mod session;
 mod stripe;
+mod volumes;
 
 pub use sluicefs_fabric::{BufferPool, DeviceAddress, ShardOp, ShardOutput};
 pub use sluicefs_proto::id::InodeId;

@@ -21,9 +21,11 @@
 pub mod digest;
 mod host;
 pub mod memory;
+mod objects;
 pub mod target;
 pub mod tcp;
 
-pub use host::{DeviceAddress, Host, HostOptions, ShardOp, ShardOutput};
+pub use host::{BlockError, BlockHost, DeviceAddress, Host, HostOptions, ShardOp, ShardOutput};
 pub use memory::{Buffer, BufferPool, MAX_BUFFER_BYTES, PAGE_BYTES, Payload};
+pub use objects::Objects;
 pub use tcp::CloseReason;

@@ -1,5 +1,6 @@
 //! A node's background work. It reports the node to the cluster's leader, and frees the space of
-//! stripes that nothing refers to. It repairs and rebalances nothing.
+//! stripes that nothing refers to, and makes and frees its volumes. It repairs and rebalances
+//! nothing.
 //!
 //! A deleted file's inode is first an orphan. The keeper on the node that leads its filesystem has
 //! the group reap it, which leaves its stripes dead; then it deletes their shards and has the group
@@ -11,6 +12,7 @@
 
 mod collect;
 mod sweep;
+mod volumes;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,11 +20,13 @@ use std::time::Duration;
 
 use futures::lock::Mutex;
 use sluicefs_client::{Clock, Cluster, Result, StripeIo};
-use sluicefs_proto::id::{FilesystemId, GroupId, SessionId, StripeId};
+use sluicefs_proto::id::{FilesystemId, GroupId};
 use sluicefs_proto::limits::{REPORT_INTERVAL, TICKET_TERM};
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::{Done, NodeReport};
-use sluicefs_proto::ticket::{Rights, Ticket, TicketKey};
+use sluicefs_proto::ticket::{Ticket, TicketKey};
+
+pub use self::volumes::keep_volumes;
 
 const TICKET_REFRESH: Duration = Duration::from_secs(TICKET_TERM.as_secs() / 5);
 /// Deletes that one job has in flight.
@@ -76,13 +80,10 @@ impl Keeper {
 
     fn present_ticket(&self) {
         let expires = self.clock().unix_time() + TICKET_TERM;
-        self.cluster.environment().shards.present(self.ticket_key.sign(&Ticket {
-            filesystem: FilesystemId(0),
-            session: SessionId(0),
-            rights: Rights::Node,
-            stripes: StripeId(0)..StripeId(0),
-            expires_unix_ms: expires.as_millis().try_into().unwrap_or(u64::MAX),
-        }));
+        self.cluster
+            .environment()
+            .shards
+            .present(self.ticket_key.sign(&Ticket::for_a_node(expires)));
     }
 
     async fn stripes(&self, filesystem: FilesystemId) -> Result<Arc<StripeIo>> {

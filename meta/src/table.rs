@@ -65,6 +65,12 @@ impl<V> Key<V> {
         Span { from: from.number(first), to }
     }
 
+    /// The keys that go on from this one with something that sorts after `bytes`.
+    pub fn after(self, bytes: &[u8]) -> Span<V> {
+        let Span { from, to } = self.all();
+        Span { from: from.bytes(bytes).tag(0), to }
+    }
+
     /// The keys that go on from this one with a number below `end`.
     pub fn below(self, end: u64) -> Span<V> {
         Span { to: [&self.bytes[..], &end.to_be_bytes()].concat(), from: self }

@@ -3,6 +3,8 @@
 use std::io;
 use std::net::SocketAddr;
 
+use sluicefs_proto::shard::ShardError;
+
 use crate::drive::MIN_DEVICE_BYTES;
 use crate::store::FORMAT_VERSION;
 
@@ -54,6 +56,9 @@ pub enum Error {
     /// The port could not be bound.
     #[error("cannot listen on {address}: {cause}; free that port or choose another address")]
     Listen { address: SocketAddr, cause: io::Error },
+    /// A volume could not be made, changed or freed.
+    #[error("volume {name}: {cause}")]
+    Volume { name: String, cause: ShardError },
     /// A setting is impossible.
     #[error("{0}")]
     Config(String),

@@ -1,8 +1,9 @@
 //! An embeddable, polled NVMe-oF target, and the crash-safe shard store under it.
 //!
 //! A [`Drive`] is a device with its store, and a [`Target`] serves drives over NVMe/TCP. It keeps
-//! immutable shards under 128-bit ids, for hosts that show a ticket. It knows nothing of files,
-//! placement or other nodes, calls nobody, and never deletes a shard unasked.
+//! immutable shards under 128-bit ids, for hosts that show a ticket, and block volumes for any
+//! NVMe-oF host. It knows nothing of files, placement or other nodes, calls nobody, and never
+//! deletes a shard unasked.
 //!
 //! The path of one put:
 //!
@@ -36,6 +37,7 @@ mod error;
 mod reactor;
 mod store;
 mod target;
+mod volume;
 
 pub use config::{Poll, TargetConfig};
 pub use device::{FileIo, MemoryDevice};
@@ -43,3 +45,4 @@ pub use drive::{Drive, FormatOptions, MIN_DEVICE_BYTES};
 pub use error::Error;
 pub use store::{DeviceUsage, InlineStore, Recovery, Reply};
 pub use target::Target;
+pub use volume::VolumeInfo;

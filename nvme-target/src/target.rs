@@ -6,27 +6,33 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
 use mio::net::TcpListener;
+use parking_lot::Mutex;
 use rustix::thread::{CpuSet, sched_setaffinity};
-use sluicefs_proto::nvme::NamespaceList;
+use sluicefs_proto::id::DeviceId;
+use sluicefs_proto::message::Volume;
+use sluicefs_proto::nvme::{NamespaceList, Port, Transport};
 
-use crate::controller::{Gauge, Subsystem};
-use crate::reactor::{Attachment, Listener, Mailbox, Parts, Reactor};
-use crate::{DeviceUsage, Drive, Error, TargetConfig};
+use crate::controller::{Catalog, Gauge};
+use crate::reactor::{Attachment, Errands, Listener, Mailbox, Parts, Reactor};
+use crate::volume::Manager;
+use crate::{DeviceUsage, Drive, Error, TargetConfig, VolumeInfo};
 
 /// A running target. Dropping it closes its connections, joins its threads and unlocks its drives.
 pub struct Target {
     address: SocketAddr,
-    subsystem: Arc<Subsystem>,
+    catalog: Arc<Catalog>,
     mailboxes: Arc<[Mailbox]>,
     threads: Vec<JoinHandle<()>>,
+    /// `None` only while the target starts.
+    volumes: Option<Mutex<Manager>>,
 }
 
 /// If a reactor panics, jobs that pass through it would hang. So the whole target stops, and its
 /// devices show as failed.
-struct StopOnPanic(Arc<Subsystem>, Arc<[Mailbox]>);
+struct StopOnPanic(Arc<Catalog>, Arc<[Mailbox]>);
 
 impl Target {
-    /// Serves `drives`, as namespaces 1, 2 and so on.
+    /// Serves `drives`, as namespaces 1, 2 and so on of the shard subsystem, and their volumes.
     pub fn start(config: TargetConfig, drives: Vec<Drive>) -> Result<Self, Error> {
         config.check()?;
         check_drives(&drives)?;
@@ -41,7 +47,8 @@ impl Target {
             reactors.collect::<Result<_, _>>().map_err(Error::Reactor)?;
         let gauges = drives.iter().map(|drive| Gauge::new(drive.usage())).collect();
         let count = u16::try_from(config.reactors).expect("the settings were checked");
-        for (drive, owner) in drives.into_iter().zip((0..count).cycle()) {
+        let owners: Vec<u16> = (0..count).cycle().take(drives.len()).collect();
+        for (drive, &owner) in drives.into_iter().zip(&owners) {
             let lanes = reactors.iter().map(|_| drive.lane()).collect::<Result<Vec<_>, _>>()?;
             let mut store = Some(drive.into_store());
             for ((parts, lane), index) in reactors.iter_mut().zip(lanes).zip(0..) {
@@ -50,17 +57,33 @@ impl Target {
             }
         }
 
-        let subsystem = Arc::new(Subsystem::new(config.ticket_key, config.stall_timeout, gauges));
-        let mut target =
-            Self { address, subsystem, mailboxes: mailboxes.into(), threads: Vec::new() };
+        let ports = vec![Port { transport: Transport::Tcp, address }];
+        let (answer, answers) = mpsc::channel();
+        let catalog =
+            Arc::new(Catalog::new(config.ticket_key, config.stall_timeout, ports, gauges));
+        let mut target = Self {
+            address,
+            catalog,
+            mailboxes: mailboxes.into(),
+            threads: Vec::new(),
+            volumes: None,
+        };
         let buffer_bytes = config.buffer_bytes / config.reactors;
         for (parts, index) in reactors.into_iter().zip(0..) {
-            let (subsystem, mailboxes) =
-                (Arc::clone(&target.subsystem), Arc::clone(&target.mailboxes));
-            let reactor =
-                Reactor::new(index, parts, subsystem, mailboxes, config.poll, buffer_bytes);
+            let (catalog, mailboxes) = (Arc::clone(&target.catalog), Arc::clone(&target.mailboxes));
+            let reactor = Reactor::new(
+                index,
+                parts,
+                catalog,
+                mailboxes,
+                answer.clone(),
+                config.poll,
+                buffer_bytes,
+            );
             target.spawn(index, reactor, config.cores.get(usize::from(index)).copied())?;
         }
+        let errands = Errands::new(Arc::clone(&target.mailboxes), owners, answers);
+        target.volumes = Some(Manager::start(Arc::clone(&target.catalog), errands).into());
         Ok(target)
     }
 
@@ -71,11 +94,32 @@ impl Target {
 
     /// How full each device is, in the order they were given.
     pub fn usage(&self) -> Vec<DeviceUsage> {
-        self.subsystem.devices.iter().map(Gauge::read).collect()
+        self.catalog.devices.iter().map(Gauge::read).collect()
+    }
+
+    /// The volumes that it serves, by name. Their sizes are rounded up to whole blocks.
+    pub fn volumes(&self) -> Vec<VolumeInfo> {
+        self.catalog.volumes()
+    }
+
+    /// Makes a volume of zeros on `device` and serves it, now and after every restart. If it exists,
+    /// only its access changes, and hosts that this shuts out are dropped. It returns once that is
+    /// durable, which for a new volume on a device that can't deallocate means writing all of it.
+    pub fn put_volume(&self, device: DeviceId, volume: &Volume) -> Result<(), Error> {
+        self.manager().lock().put(device, volume)
+    }
+
+    /// Drops the hosts of the volume with this id, and frees it. A missing volume is no error.
+    pub fn delete_volume(&self, id: u64) -> Result<(), Error> {
+        self.manager().lock().delete(id)
+    }
+
+    fn manager(&self) -> &Mutex<Manager> {
+        self.volumes.as_ref().expect("the target has started")
     }
 
     fn spawn(&mut self, index: u16, reactor: Reactor, core: Option<usize>) -> Result<(), Error> {
-        let guard = StopOnPanic(Arc::clone(&self.subsystem), Arc::clone(&self.mailboxes));
+        let guard = StopOnPanic(Arc::clone(&self.catalog), Arc::clone(&self.mailboxes));
         let (report, pinned) = mpsc::sync_channel(1);
         let thread = thread::Builder::new().name(format!("reactor-{index}")).spawn(move || {
             let _guard = guard;

@@ -11,3 +11,4 @@ pub mod nvme;
 pub mod shard;
 pub mod ticket;
 pub mod tls;
+pub mod volume;

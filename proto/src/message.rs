@@ -166,7 +166,8 @@ answers!(
     Listing(Listing),
     Summary(Summary),
     Garbage(Garbage),
-    Verdicts(Verdicts)
+    Verdicts(Verdicts),
+    Volumes(Volumes)
 );
 
 #[cfg(test)]

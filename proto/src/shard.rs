@@ -24,6 +24,9 @@ pub struct ShardId {
 }
 
 impl ShardId {
+    /// Keys from here up are a target's own. No command reaches or lists them.
+    pub const RESERVED_KEYS: u128 = (u32::MAX as u128) << 96;
+
     /// The 128-bit id that commands and devices use.
     pub fn key(self) -> u128 {
         u128::from(self.filesystem.0) << 96

@@ -3,6 +3,7 @@
 //! A target checks a ticket with the cluster's key alone, without calling anyone.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use ring::hmac;
 use zerocopy::little_endian::{U16, U32, U64};
@@ -82,6 +83,17 @@ struct Body {
 }
 
 impl Ticket {
+    /// One that allows everything until `expires`, a time since the Unix epoch.
+    pub fn for_a_node(expires: Duration) -> Self {
+        Self {
+            filesystem: FilesystemId(0),
+            session: SessionId(0),
+            rights: Rights::Node,
+            stripes: StripeId(0)..StripeId(0),
+            expires_unix_ms: expires.as_millis().try_into().unwrap_or(u64::MAX),
+        }
+    }
+
     /// Whether the ticket allows `action` at `now_unix_ms`.
     pub fn allows(&self, action: Action, now_unix_ms: u64) -> bool {
         now_unix_ms < self.expires_unix_ms

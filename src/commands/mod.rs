@@ -8,3 +8,5 @@ pub mod ls;
 pub mod mount;
 pub mod node;
 pub mod status;
+pub mod target;
+pub mod volume;

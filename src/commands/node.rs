@@ -8,10 +8,10 @@ use anyhow::{Result, anyhow};
 use futures::FutureExt;
 use signal_hook::iterator::Signals;
 use sluicefs_client::{Access, Cluster, Credential, Options};
-use sluicefs_keeper::Keeper;
+use sluicefs_keeper::{Keeper, keep_volumes};
 use sluicefs_meta::{Server, ServerConfig};
-use sluicefs_proto::id::NodeId;
-use sluicefs_proto::message::{Device, DeviceLoad, Node, NodeReport};
+use sluicefs_proto::id::{DeviceId, NodeId};
+use sluicefs_proto::message::{Device, DeviceLoad, Node, NodeReport, PlacedVolume};
 use sluicefs_proto::ticket::TicketKey;
 use sluicefs_target::{Drive, FormatOptions, Target};
 
@@ -54,6 +54,7 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     let ticket_key = TicketKey::derive(&credentials.secret);
     let drives = config.devices.iter().map(|path| open_drive(&config, path));
     let target = Target::start(config.target(ticket_key.clone()), drives.collect::<Result<_>>()?)?;
+    let target = Arc::new(target);
 
     let (id, nodes) = (NodeId(config.id), config.control_addresses());
     let access = Access {
@@ -84,6 +85,10 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
         devices: Vec::new(),
     };
     let sweep_interval = config.sweep_interval.map_or(SWEEP_INTERVAL, |interval| interval.0);
+    let (watched, served) = (cluster.clone(), Arc::clone(&target));
+    std::thread::Builder::new()
+        .name("volumes".into())
+        .spawn(move || keep_volumes(&watched, id, |placed| carry_out(&served, placed)))?;
     let keeper = Keeper::new(cluster, ticket_key, sweep_interval, move || report(&node, &target));
     clock.spawn(keeper.run().boxed());
     tracing::info!("node {id} serves metadata on {listen} and shards on {}", config.fabric);
@@ -125,6 +130,15 @@ fn open_drive(config: &NodeConfig, path: &Path) -> Result<Drive> {
         }
         error => error.into(),
     })
+}
+
+fn carry_out(target: &Target, placed: &PlacedVolume) -> Result<(), String> {
+    let done = if placed.deleting {
+        target.delete_volume(placed.spec().id)
+    } else {
+        target.put_volume(DeviceId(placed.device), &placed.spec())
+    };
+    done.map_err(|error| error.to_string())
 }
 
 fn report(node: &Node, target: &Target) -> NodeReport {

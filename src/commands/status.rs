@@ -93,7 +93,7 @@ pub fn print_json(value: &impl Serialize) -> Result<()> {
     Ok(writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)?)
 }
 
-fn describe_settled(cluster: &Cluster) -> Result<message::Cluster> {
+pub fn describe_settled(cluster: &Cluster) -> Result<message::Cluster> {
     let deadline = Instant::now() + PRESENCE_WAIT;
     loop {
         let described = block_on(cluster.describe())?;

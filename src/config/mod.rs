@@ -1,5 +1,6 @@
 //! Config files: TOML, as people type and save it. A fault is one line that names its place.
 
+mod access;
 mod client;
 mod node;
 mod values;
@@ -13,12 +14,14 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use self::access::AccessFlags;
 pub use self::client::ClientConfig;
-pub use self::node::NodeConfig;
+pub use self::node::{NodeConfig, PollMode};
 pub use self::values::{Address, ClusterId, Interval, Size};
 
 pub const VARIABLE: &str = "SLUICEFS_CONFIG";
 const MAX_FILE_BYTES: u64 = 1 << 20;
+const MIN_SECRET_BYTES: usize = 32;
 
 #[derive(clap::Args)]
 pub struct Flag {
@@ -52,6 +55,17 @@ fn read_text(path: &Path) -> Result<String> {
         path.display()
     );
     decode(&bytes).with_context(|| format!("{} is not text; save it as UTF-8", path.display()))
+}
+
+/// The text of a file, without the white space around it.
+pub fn read_secret(path: &Path) -> Result<Vec<u8>> {
+    let secret = read_text(path)?.trim().as_bytes().to_vec();
+    ensure!(
+        secret.len() >= MIN_SECRET_BYTES,
+        "{} is too short for a secret; give at least {MIN_SECRET_BYTES} random characters",
+        path.display()
+    );
+    Ok(secret)
 }
 
 fn decode(bytes: &[u8]) -> Option<String> {

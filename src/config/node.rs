@@ -12,9 +12,7 @@ use sluicefs_proto::ticket::TicketKey;
 use sluicefs_proto::tls::Identity;
 use sluicefs_target::{Poll, TargetConfig};
 
-use super::{Address, ClusterId, Interval, Size, read_text};
-
-const MIN_SECRET_BYTES: usize = 32;
+use super::{Address, ClusterId, Interval, Size, read_secret, read_text};
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -42,11 +40,20 @@ pub struct NodeConfig {
     pub folder: PathBuf,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum PollMode {
     Adaptive,
     Always,
+}
+
+impl From<PollMode> for Poll {
+    fn from(mode: PollMode) -> Self {
+        match mode {
+            PollMode::Adaptive => Self::Adaptive,
+            PollMode::Always => Self::Always,
+        }
+    }
 }
 
 impl NodeConfig {
@@ -85,12 +92,7 @@ impl NodeConfig {
 
     pub fn credentials(&self) -> Result<Credentials> {
         let read = |path| read_text(&self.path(path));
-        let secret = read(&self.secret)?.trim().as_bytes().to_vec();
-        ensure!(
-            secret.len() >= MIN_SECRET_BYTES,
-            "{} is too short for a secret; give at least {MIN_SECRET_BYTES} random characters",
-            self.path(&self.secret).display()
-        );
+        let secret = read_secret(&self.path(&self.secret))?;
         let identity = Identity { certificate: read(&self.certificate)?, key: read(&self.key)? };
         Ok(Credentials { ca: read(&self.ca)?, identity, secret })
     }
@@ -101,10 +103,7 @@ impl NodeConfig {
         TargetConfig {
             reactors: self.reactors.unwrap_or(cores.len().max(defaults.reactors)),
             cores,
-            poll: match self.poll {
-                None | Some(PollMode::Adaptive) => Poll::Adaptive,
-                Some(PollMode::Always) => Poll::Always,
-            },
+            poll: self.poll.map_or(defaults.poll, Poll::from),
             buffer_bytes: self.buffer_memory.map_or(defaults.buffer_bytes, Size::saturating_usize),
             ..defaults
         }

@@ -8,7 +8,8 @@ fn has(what: &str, lack: Option<String>) -> bool {
     let test = std::thread::current().name().unwrap_or("a test").to_owned();
     assert!(std::env::var_os("CI").is_none(), "{test} needs {what}: {lack}");
     // Straight to the descriptor, since the harness hides what a passing test prints.
-    writeln!(std::io::stderr(), "SKIPPED {test}, which needs {what}: {lack}").unwrap();
+    let line = format!("SKIPPED {test}, which needs {what}: {lack}\n");
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
     false
 }
 

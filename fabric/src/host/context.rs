@@ -28,8 +28,8 @@ impl Context {
         host_id[8] = host_id[8] & 0x3f | 0x80;
         let hex = format!("{:032x}", u128::from_be_bytes(host_id));
         let uuid = [0..8, 8..12, 12..16, 16..20, 20..32].map(|digits| &hex[digits]).join("-");
-        let host_nqn = Nqn::new(&format!("nqn.2014-08.org.nvmexpress:uuid:{uuid}"))
-            .expect("a UUID's name is short");
+        let made_up = Nqn::new(&format!("nqn.2014-08.org.nvmexpress:uuid:{uuid}"));
+        let host_nqn = options.host_nqn.or(made_up).expect("a UUID's name is short");
         Self { registry, options, pool: BufferPool::new(RETAINED_BYTES), host_id, host_nqn }
     }
 

@@ -58,7 +58,7 @@ impl Step {
 /// What a controller has for its caller.
 pub(super) enum Answer<C> {
     /// To [`Controller::submit_admin`].
-    Admin(Status),
+    Admin(Status, Transfer),
     /// To [`Controller::submit`].
     Io(Finished<C>),
     /// A look at the namespaces has finished.
@@ -223,7 +223,9 @@ impl<C> Controller<C> {
         now: Instant,
     ) -> Result<Option<Answer<C>>, Failure> {
         while let Some(finished) = self.admin.queue.poll()? {
-            if let Some(answer) = self.advance(context, now, &finished)? {
+            if let Step::Caller = finished.context {
+                return Ok(Some(Answer::Admin(finished.completion.status, finished.transfer)));
+            } else if let Some(answer) = self.advance(context, now, &finished)? {
                 return Ok(Some(answer));
             }
         }
@@ -283,7 +285,6 @@ impl<C> Controller<C> {
         let (step, status) = (finished.context, finished.completion.status);
         let dword = (finished.completion.result & 0xffff_ffff) as u32;
         match step {
-            Step::Caller => return Ok(Some(Answer::Admin(status))),
             // It went away after it was listed.
             Step::Describe { .. } if status == Status::INVALID_NAMESPACE => {
                 return self.describe_next(context);
@@ -339,7 +340,7 @@ impl<C> Controller<C> {
                 return self.describe_next(context);
             }
             Step::KeepAlive => self.schedule_keep_alive(context, now),
-            Step::Caller => unreachable!("answered above"),
+            Step::Caller => unreachable!("the caller's commands are no steps"),
         }
         Ok(None)
     }

@@ -1,5 +1,6 @@
 //! The host's end: shard operations on any number of nodes, from one thread.
 
+mod block;
 mod context;
 mod controller;
 mod failure;
@@ -18,6 +19,7 @@ use mio::{Registry, Token};
 use sluicefs_proto::shard::ShardError;
 use sluicefs_proto::ticket::SignedTicket;
 
+pub use block::{BlockError, BlockHost};
 use context::Context;
 use node::{Completions, Node};
 use operation::Operation;

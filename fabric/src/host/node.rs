@@ -153,7 +153,7 @@ impl<C> Node<C> {
                     completions.push_back((operation.context, result));
                 }
             }
-            Answer::Admin(status) => {
+            Answer::Admin(status, _) => {
                 if !status.is_success() {
                     tracing::warn!(node = %self.target, %status, "the node refused a ticket");
                 }

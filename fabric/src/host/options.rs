@@ -2,9 +2,13 @@
 
 use std::time::Duration;
 
+use sluicefs_proto::nvme::Nqn;
+
 /// How a [`Host`](super::Host) connects, and how long it waits.
 #[derive(Clone, Debug)]
 pub struct HostOptions {
+    /// The name that a volume allows. Without one, the host makes one up.
+    pub host_nqn: Option<Nqn>,
     /// Whether headers and data carry digests.
     pub digests: bool,
     /// How long a controller may take to come up, from the TCP connect to its first I/O queue.
@@ -21,6 +25,7 @@ pub struct HostOptions {
 impl Default for HostOptions {
     fn default() -> Self {
         Self {
+            host_nqn: None,
             digests: true,
             connect_timeout: Duration::from_secs(2),
             stall_timeout: Duration::from_secs(10),

@@ -1,7 +1,8 @@
-//! The cluster group's state machine: nodes with their devices, and filesystems.
+//! The cluster group's state machine: nodes with their devices, filesystems and volumes.
 
 mod placement;
 mod service;
+mod volumes;
 
 use sluicefs_proto::id::NodeId;
 use sluicefs_proto::message::cluster_command::Change;
@@ -10,6 +11,7 @@ use sluicefs_proto::message::{
     ClusterCommand, ClusterHeader, Code, CreateFilesystem, Done, Failure, Filesystem, Node,
     Pointer, Protection,
 };
+use sluicefs_proto::volume::check_label;
 use sluicefs_raft::{Result, Rows, RowsMut};
 
 pub use self::service::ClusterService;
@@ -19,7 +21,6 @@ use crate::table::{Key, Table, Writer};
 
 /// Each filesystem costs its voters two threads and a cache.
 const MAX_FILESYSTEMS: u32 = 256;
-const MAX_NAME_BYTES: usize = 63;
 
 fn header_key() -> Key<ClusterHeader> {
     Key::new(b'c')
@@ -52,6 +53,9 @@ pub fn apply(rows: &mut dyn RowsMut, index: u64, command: &[u8]) -> Result<Vec<u
         Some(Change::CreateFilesystem(create)) => {
             create_filesystem(&mut writer, header, create).map(Answer::Filesystem)
         }
+        Some(Change::ChangeVolume(change)) => {
+            volumes::change(&mut writer, index, change).map(Answer::Volumes)
+        }
         None => Err(wrong_group()),
     };
     Ok(encode_answer(into_answer(answer)?))
@@ -63,7 +67,7 @@ fn create_filesystem(
     create: CreateFilesystem,
 ) -> Checked<Filesystem> {
     let CreateFilesystem { name, protection, quota_bytes, root_uid, root_gid, nonce } = create;
-    check_name(&name)?;
+    check_label("filesystem", &name).map_err(invalid)?;
     if let Some(Pointer { id }) = writer.rows().read(&name_key(&name))? {
         let existing = writer.rows().read_linked(&filesystems().number(id))?;
         if existing.nonce == nonce {
@@ -109,21 +113,6 @@ fn create_filesystem(
     writer.put(&name_key(&filesystem.name), &Pointer { id: id.into() })?;
     writer.put(&filesystems().number(id.into()), &filesystem)?;
     Ok(filesystem)
-}
-
-fn check_name(name: &str) -> Checked<()> {
-    let plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
-    if name.len() <= MAX_NAME_BYTES
-        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && name.chars().all(plain)
-    {
-        return Ok(());
-    }
-    let shown: String = name.chars().take(MAX_NAME_BYTES + 1).collect();
-    Err(invalid(format!(
-        "{shown:?} can't name a filesystem; use up to {MAX_NAME_BYTES} letters, digits, '-', '_' \
-         and '.', starting with a letter or digit"
-    )))
 }
 
 fn invalid(detail: String) -> crate::refusal::Stop {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use prost::Message;
 use sluicefs_proto::limits::REPORT_INTERVAL;
+use sluicefs_proto::message::change_volume;
 use sluicefs_proto::message::cluster_command::Change;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
@@ -13,7 +14,7 @@ use sluicefs_proto::message::{
 };
 use sluicefs_raft::Result;
 
-use super::{filesystems, nodes};
+use super::{filesystems, nodes, volumes};
 use crate::refusal::Checked;
 use crate::service::{Plan, Sender, Service, View, nodes_only, wrong_group};
 use crate::table::Table;
@@ -54,6 +55,18 @@ impl Service for ClusterService {
         match ask {
             Ask::GetCluster(_) => Ok(Plan::Read(ask)),
             Ask::CreateFilesystem(create) => Ok(propose(Change::CreateFilesystem(create))),
+            Ask::ListVolumes(ref list) => {
+                if list.waiting_for != 0 {
+                    nodes_only(sender)?;
+                }
+                Ok(Plan::Read(ask))
+            }
+            Ask::ChangeVolume(change) => {
+                if let Some(change_volume::Change::Settle(_)) = change.change {
+                    nodes_only(sender)?;
+                }
+                Ok(propose(Change::ChangeVolume(change)))
+            }
             Ask::NodeReport(report) => {
                 nodes_only(sender)?;
                 let node = report.node.clone().ok_or(Code::Invalid)?;
@@ -68,7 +81,10 @@ impl Service for ClusterService {
         }
     }
 
-    fn read(&mut self, view: &View, _: Ask) -> Checked<Answer> {
+    fn read(&mut self, view: &View, ask: Ask) -> Checked<Answer> {
+        if let Ask::ListVolumes(list) = ask {
+            return volumes::list(view.rows, &list).map(Answer::Volumes);
+        }
         let nodes = view.rows.list(&nodes().all(), usize::MAX)?;
         let mut filesystems = view.rows.list(&filesystems().all(), usize::MAX)?;
         filesystems.iter_mut().for_each(|filesystem| filesystem.first_sets.clear());

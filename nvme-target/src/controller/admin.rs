@@ -1,4 +1,4 @@
-//! The admin queue: properties, features, keep-alive and tickets.
+//! The admin queue: properties, features, logs, keep-alive and tickets.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,43 +10,46 @@ use sluicefs_proto::nvme::{
 use sluicefs_proto::ticket::SignedTicket;
 
 use super::shared::{Controller, HostName, IO_QUEUES};
-use super::{Decision, Subsystem, identify};
+use super::{Catalog, Decision, Subsystem, identify, logs};
 
 /// The most Asynchronous Event Requests outstanding.
 pub(super) const EVENT_REQUESTS: u8 = 4;
 
-/// The longest silence allowed to a host that has shown no ticket, whatever it asked for.
+/// The longest silence allowed to a host with no ticket and no volume, whatever it asked for.
 const STRANGER_KEEP_ALIVE: Duration = Duration::from_secs(300);
 
 /// CC's command set, page size and arbitration, of which only the defaults (zero) exist here.
 const CC_OPTIONS: u32 = 0x3ff0;
 
 pub(super) struct AdminQueue {
-    subsystem: Arc<Subsystem>,
+    catalog: Arc<Catalog>,
     controller: Arc<Controller>,
     configuration: Configuration,
     status: ControllerStatus,
     keep_alive_ms: u32,
     silence: Duration,
-    shown_ticket: bool,
+    is_known: bool,
     event_configuration: u32,
     event_requests: u8,
 }
 
 impl AdminQueue {
     pub fn new(
-        subsystem: &Arc<Subsystem>,
+        catalog: &Arc<Catalog>,
+        subsystem: Subsystem,
         host: HostName,
         keep_alive_ms: u32,
     ) -> Result<Self, Status> {
+        let is_known = matches!(subsystem, Subsystem::Volume(_));
+        let controller = catalog.add_controller(subsystem, host);
         Ok(Self {
-            controller: subsystem.add_controller(host).ok_or(Status::CONNECT_CONTROLLER_BUSY)?,
-            subsystem: Arc::clone(subsystem),
+            controller: controller.ok_or(Status::CONNECT_CONTROLLER_BUSY)?,
+            catalog: Arc::clone(catalog),
             configuration: Configuration::default(),
             status: ControllerStatus::default(),
             keep_alive_ms,
             silence: Duration::ZERO,
-            shown_ticket: false,
+            is_known,
             event_configuration: 0,
             event_requests: 0,
         })
@@ -56,16 +59,25 @@ impl AdminQueue {
         self.controller.id
     }
 
+    /// Whether its volume has gone, no longer allows the host, or has other secrets.
+    pub fn is_revoked(&self) -> bool {
+        let Controller { subsystem, host, .. } = &*self.controller;
+        subsystem.namespace().is_some_and(|namespace| {
+            let now = self.catalog.admit(&namespace.nqn, &host.nqn);
+            !now.is_ok_and(|now| now.is_the_same_as(subsystem))
+        })
+    }
+
     /// Lets `elapsed` pass. Any command on any of the controller's queues restarts the timer.
     pub fn times_out(&mut self, elapsed: Duration) -> bool {
         if self.controller.take_traffic() {
             self.silence = Duration::ZERO;
         }
         let asked = Duration::from_millis(self.keep_alive_ms.into());
-        let timeout = match (self.shown_ticket, asked.is_zero()) {
+        let timeout = match (self.is_known, asked.is_zero()) {
             (true, true) => return false,
             (true, false) => asked,
-            (false, true) => self.subsystem.stall_timeout,
+            (false, true) => self.catalog.stall_timeout,
             (false, false) => asked.min(STRANGER_KEEP_ALIVE),
         };
         // The last command may have come at the very end of the first period, which doesn't count.
@@ -77,9 +89,7 @@ impl AdminQueue {
     pub fn property(&mut self, property: Property) -> u64 {
         self.silence = Duration::ZERO;
         match property {
-            Property::Capabilities => {
-                Capabilities::new(self.subsystem.queue.queue_entries - 1, 30).0
-            }
+            Property::Capabilities => Capabilities::new(self.catalog.queue.queue_entries - 1, 30).0,
             Property::Version => VERSION_1_3.into(),
             Property::Configuration => self.configuration.0.into(),
             Property::Status => self.status.0.into(),
@@ -107,9 +117,12 @@ impl AdminQueue {
             _ => {}
         }
         if new.wants_shutdown() {
-            // Whatever has been acknowledged is durable already.
             self.controller.stop();
             self.status.0 |= ControllerStatus::SHUTDOWN_COMPLETE;
+            // Shards are durable once acknowledged, but a volume's writes may be in a cache.
+            if let Some(namespace) = self.controller.subsystem.namespace() {
+                return Decision::Flush(namespace.device);
+            }
         }
         Status::SUCCESS.into()
     }
@@ -129,7 +142,20 @@ impl AdminQueue {
                 Err(Status::SGL_LENGTH_INVALID)
             }
             Ok(AdminCommand::Identify(what)) => {
-                return identify::structure(&self.subsystem, self.controller.id, what)
+                return identify::structure(&self.catalog, &self.controller, what)
+                    .map_or_else(Decision::from, Decision::Send);
+            }
+            Ok(AdminCommand::GetLogPage { bytes, .. }) if bytes > logs::MAX_LOG_BYTES as u64 => {
+                Err(Status::INVALID_FIELD)
+            }
+            Ok(AdminCommand::GetLogPage { bytes, .. })
+                if bytes != u64::from(sqe.sgl.length.get()) =>
+            {
+                Err(Status::SGL_LENGTH_INVALID)
+            }
+            Ok(AdminCommand::GetLogPage { page, offset, .. }) => {
+                let bytes = sqe.sgl.length.get() as usize;
+                return logs::read(&self.catalog, &self.controller, page, offset, bytes)
                     .map_or_else(Decision::from, Decision::Send);
             }
             Ok(AdminCommand::SetFeatures { feature, save: true, .. }) => {
@@ -147,7 +173,10 @@ impl AdminQueue {
                 self.event_requests += 1;
                 return Decision::Hold;
             }
-            Ok(AdminCommand::PresentTicket) => self.accept_ticket(data, now_unix_ms).map(|()| 0),
+            Ok(AdminCommand::PresentTicket) => match self.controller.subsystem {
+                Subsystem::Shards => self.accept_ticket(data, now_unix_ms).map(|()| 0),
+                _ => Err(Status::INVALID_OPCODE),
+            },
         };
         Decision::Complete(
             result.map_or_else(Completion::from, |dword| Completion::success(dword.into())),
@@ -158,6 +187,9 @@ impl AdminQueue {
         match feature {
             feature::NUMBER_OF_QUEUES => {
                 Ok(QueueCounts { submission: IO_QUEUES - 1, completion: IO_QUEUES - 1 }.into())
+            }
+            feature::VOLATILE_WRITE_CACHE if self.controller.subsystem.namespace().is_some() => {
+                Ok(1)
             }
             feature::ASYNC_EVENT_CONFIGURATION => Ok(self.event_configuration),
             feature::KEEP_ALIVE_TIMER => Ok(self.keep_alive_ms),
@@ -176,6 +208,8 @@ impl AdminQueue {
                 }
                 return self.feature(feature);
             }
+            feature::VOLATILE_WRITE_CACHE if self.feature(feature)? == value & 1 => {}
+            feature::VOLATILE_WRITE_CACHE => return Err(Status::FEATURE_NOT_CHANGEABLE),
             feature::ASYNC_EVENT_CONFIGURATION => self.event_configuration = value,
             feature::KEEP_ALIVE_TIMER => self.keep_alive_ms = value,
             _ => return Err(Status::INVALID_FIELD),
@@ -185,17 +219,17 @@ impl AdminQueue {
 
     fn accept_ticket(&mut self, data: &[u8], now_unix_ms: u64) -> Result<(), Status> {
         let signed = SignedTicket(data.try_into().map_err(|_| Status::SGL_LENGTH_INVALID)?);
-        let ticket = self.subsystem.ticket_key.verify(&signed);
+        let ticket = self.catalog.ticket_key.verify(&signed);
         let ticket = ticket.filter(|ticket| now_unix_ms < ticket.expires_unix_ms);
         self.controller.add_ticket(ticket.ok_or(Status::ACCESS_DENIED)?);
-        self.shown_ticket = true;
+        self.is_known = true;
         Ok(())
     }
 }
 
 impl Drop for AdminQueue {
     fn drop(&mut self) {
-        self.subsystem.remove_controller(self.controller.id);
+        self.catalog.remove_controller(self.controller.id);
         self.controller.stop();
     }
 }

@@ -1,85 +1,133 @@
-//! What Identify says about the controller and its namespaces.
+//! What Identify says about a controller and its namespaces.
 
 use sluicefs_proto::nvme::{
-    DescriptorList, IDENTIFY_BYTES, Identify, IdentifyController, IdentifyNamespace,
+    DISCOVERY_NQN, DescriptorList, Identify, IdentifyController, IdentifyNamespace,
     MAX_TRANSFER_BYTES, NamespaceList, Nqn, SHARD_SUBSYSTEM_NQN, Status, VERSION_1_3, ascii_field,
     device_uuid,
 };
-use zerocopy::{FromZeros, transmute};
+use zerocopy::{FromZeros, IntoBytes};
 
-use super::Subsystem;
 use super::admin::EVENT_REQUESTS;
-use crate::DeviceUsage;
+use super::logs::MAX_LOG_BYTES;
+use super::shared::Controller;
+use super::{Catalog, Subsystem};
 use crate::device::BLOCK_BYTES;
+use crate::volume;
 
-const SEVERAL_CONTROLLERS: u8 = 1 << 1;
+const SEVERAL_PORTS_AND_CONTROLLERS: u8 = 1 | 1 << 1;
 const LONG_HOST_IDS: u32 = 1;
 const TRAFFIC_KEEPS_ALIVE: u32 = 1 << 6;
 const IO_CONTROLLER: u8 = 1;
+const DISCOVERY_CONTROLLER: u8 = 2;
 const ONE_READ_ONLY_FIRMWARE_SLOT: u8 = 1 | 1 << 1;
+const EFFECTS_LOG: u8 = 1 << 1;
+const LOG_OFFSETS: u8 = 1 << 2;
+const DATASET_MANAGEMENT_AND_WRITE_ZEROES: u16 = 1 << 2 | 1 << 3;
 const SHARED_NAMESPACE: u8 = 1;
 
 /// In units of 100 ms. Timers are checked four times a second.
 const KEEP_ALIVE_GRANULARITY: u16 = 5;
 
 pub(super) fn structure(
-    subsystem: &Subsystem,
-    controller_id: u16,
+    catalog: &Catalog,
+    controller: &Controller,
     what: Identify,
-) -> Result<Box<[u8; IDENTIFY_BYTES]>, Status> {
-    let device = |nsid| {
-        let index = subsystem.device_index(nsid).ok_or(Status::INVALID_NAMESPACE)?;
-        Ok::<_, Status>(subsystem.devices[usize::from(index)].read())
-    };
-    Ok(Box::new(match what {
-        Identify::Controller => transmute!(controller(subsystem, controller_id)),
-        Identify::Namespace { nsid } => transmute!(namespace(device(nsid)?)),
+) -> Result<Vec<u8>, Status> {
+    let subsystem = &controller.subsystem;
+    Ok(match what {
+        Identify::Controller => describe(catalog, controller).as_bytes().to_vec(),
+        _ if matches!(subsystem, Subsystem::Discovery) => return Err(Status::INVALID_FIELD),
+        Identify::Namespace { nsid } => namespace(catalog, subsystem, nsid)?.0.as_bytes().to_vec(),
         Identify::ActiveNamespaces { after } => {
-            transmute!(NamespaceList::new((1..=subsystem.namespaces()).filter(|&id| id > after)))
+            let ids = (1..=namespace_count(catalog, subsystem)).filter(|&id| id > after);
+            NamespaceList::new(ids).as_bytes().to_vec()
         }
         Identify::Descriptors { nsid } => {
-            transmute!(DescriptorList::with_uuid(device_uuid(device(nsid)?.id)))
+            DescriptorList::with_uuid(namespace(catalog, subsystem, nsid)?.1).as_bytes().to_vec()
         }
-    }))
+    })
 }
 
 fn exponent(power_of_two: usize) -> u8 {
     u8::try_from(power_of_two.ilog2()).expect("an exponent is below 64")
 }
 
-fn controller(subsystem: &Subsystem, id: u16) -> IdentifyController {
-    let serial = subsystem.devices.first().map(|device| device.read().id).unwrap_or_default();
+fn namespace_count(catalog: &Catalog, subsystem: &Subsystem) -> u32 {
+    match subsystem {
+        Subsystem::Shards => {
+            u32::try_from(catalog.devices.len()).expect("a target has few devices")
+        }
+        Subsystem::Discovery => 0,
+        Subsystem::Volume(_) => 1,
+    }
+}
+
+fn describe(catalog: &Catalog, controller: &Controller) -> IdentifyController {
+    let first_device = catalog.devices.first().map(|device| device.read().id).unwrap_or_default();
     let mut data = IdentifyController::new_zeroed();
-    data.sn = ascii_field(&serial.to_string());
-    data.mn = ascii_field("SluiceFS shards");
+    data.cntrltype = IO_CONTROLLER;
+    let (nqn, model, serial, transfer_bytes) = match &controller.subsystem {
+        Subsystem::Shards => (SHARD_SUBSYSTEM_NQN, "shards", first_device.0, MAX_TRANSFER_BYTES),
+        Subsystem::Discovery => {
+            (data.cntrltype, data.lpa) = (DISCOVERY_CONTROLLER, LOG_OFFSETS);
+            (DISCOVERY_NQN, "discovery", first_device.0, MAX_LOG_BYTES)
+        }
+        Subsystem::Volume(export) => {
+            data.lpa = EFFECTS_LOG | LOG_OFFSETS;
+            (data.oncs, data.vwc) = (DATASET_MANAGEMENT_AND_WRITE_ZEROES.into(), 1);
+            let namespace = &export.namespace;
+            (namespace.nqn.as_str(), "volume", namespace.id, volume::MAX_TRANSFER_BYTES)
+        }
+    };
+    data.sn = ascii_field(&format!("{serial:016x}"));
+    data.mn = ascii_field(&format!("SluiceFS {model}"));
     data.fr = ascii_field(env!("CARGO_PKG_VERSION"));
-    data.cmic = SEVERAL_CONTROLLERS;
-    data.mdts = exponent(MAX_TRANSFER_BYTES.next_power_of_two() / BLOCK_BYTES);
-    data.cntlid = id.into();
+    data.cmic = SEVERAL_PORTS_AND_CONTROLLERS;
+    data.mdts = exponent(transfer_bytes.next_power_of_two() / BLOCK_BYTES);
+    data.cntlid = controller.id.into();
     data.ver = VERSION_1_3.into();
     data.ctratt = (LONG_HOST_IDS | TRAFFIC_KEEPS_ALIVE).into();
-    data.cntrltype = IO_CONTROLLER;
     data.aerl = EVENT_REQUESTS - 1;
     data.frmw = ONE_READ_ONLY_FIRMWARE_SLOT;
     data.kas = KEEP_ALIVE_GRANULARITY.into();
     data.sqes = IdentifyController::SQES;
     data.cqes = IdentifyController::CQES;
-    data.maxcmd = subsystem.queue.queue_entries.into();
-    data.nn = subsystem.namespaces().into();
+    data.maxcmd = catalog.queue.queue_entries.into();
+    data.nn = namespace_count(catalog, &controller.subsystem).into();
     data.sgls = IdentifyController::SGLS_TCP.into();
-    data.subnqn = Nqn::new(SHARD_SUBSYSTEM_NQN).expect("the name is valid");
-    data.set_in_capsule_bytes(subsystem.queue.in_capsule_bytes);
+    data.subnqn = Nqn::new(nqn).expect("the name is valid");
+    data.set_in_capsule_bytes(catalog.queue.in_capsule_bytes);
     data.iorcsz = 1.into();
     data.msdbd = 1;
     data
 }
 
-fn namespace(usage: DeviceUsage) -> IdentifyNamespace {
+/// With its UUID.
+fn namespace(
+    catalog: &Catalog,
+    subsystem: &Subsystem,
+    nsid: u32,
+) -> Result<(IdentifyNamespace, [u8; 16]), Status> {
+    let (blocks, used_blocks, uuid) = match (subsystem, catalog.device_index(nsid)) {
+        (Subsystem::Shards, Some(device)) => {
+            let usage = catalog.devices[usize::from(device)].read();
+            let blocks = |bytes| bytes / BLOCK_BYTES as u64;
+            (blocks(usage.capacity_bytes), blocks(usage.used_bytes), device_uuid(usage.id))
+        }
+        (Subsystem::Volume(export), _) if nsid == 1 => {
+            (export.namespace.blocks, export.namespace.blocks, volume_uuid(export.namespace.id))
+        }
+        _ => return Err(Status::INVALID_NAMESPACE),
+    };
     let mut data = IdentifyNamespace::new_zeroed();
-    data.nsze = (usage.capacity_bytes / BLOCK_BYTES as u64).into();
-    data.ncap = data.nsze;
-    data.nuse = (usage.used_bytes / BLOCK_BYTES as u64).into();
+    (data.nsze, data.ncap, data.nuse) = (blocks.into(), blocks.into(), used_blocks.into());
     data.nmic = SHARED_NAMESPACE;
     data.lbaf[0].lbads = exponent(BLOCK_BYTES);
-    data
+    Ok((data, uuid))
+}
+
+/// A UUID of version 8, with the id around a fixed middle.
+fn volume_uuid(id: u64) -> [u8; 16] {
+    let id = id.to_be_bytes();
+    [&id[..6], b"\x80V\x80olume", &id[6..]].concat().try_into().expect("that is 16 bytes")
 }

@@ -2,29 +2,35 @@
 //! time, and says what is to be done.
 //!
 //! Each connection is an [`Endpoint`], which Connect turns into an admin queue with a new
-//! controller, or into an I/O queue of an existing one.
+//! controller, or into an I/O queue of an existing one. A controller belongs to one [`Subsystem`].
 
 mod admin;
+mod authentication;
+mod catalog;
 mod identify;
+mod logs;
 mod shared;
-mod subsystem;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use sluicefs_proto::nvme::{
-    ADMIN_QUEUE_ENTRIES, Completion, Connect, ConnectData, ConnectParameter, DYNAMIC_CONTROLLER_ID,
-    FabricsCommand, IDENTIFY_BYTES, SHARD_SUBSYSTEM_NQN, ShardCommand, Sqe, Status,
+    ADMIN_QUEUE_ENTRIES, BlockCommand, Completion, Connect, ConnectData, ConnectParameter,
+    DYNAMIC_CONTROLLER_ID, FabricsCommand, ShardCommand, Sqe, Status, nvm_opcode,
 };
+use sluicefs_proto::shard::ShardId;
 use sluicefs_proto::ticket::Action;
 use zerocopy::FromBytes;
 
 use self::admin::AdminQueue;
+use self::authentication::Authentication;
+use self::catalog::Subsystem;
+pub(crate) use self::catalog::{Catalog, Gauge};
 use self::shared::{HostName, IoQueue};
-pub(crate) use self::subsystem::{Gauge, Subsystem};
+use crate::volume::Namespace;
 
-/// The most data that any command but a put brings.
-const MAX_CONTROL_BYTES: usize = size_of::<ConnectData>();
+/// The most data that any command but a put or a write brings, and that an authentication fetches.
+const MAX_CONTROL_BYTES: usize = 4096;
 
 /// What to do about a command.
 #[derive(Debug, PartialEq, Eq)]
@@ -32,14 +38,18 @@ pub(crate) enum Decision {
     Complete(Completion),
     /// Give the queue these parameters, then complete.
     Connected(Connect, Completion),
-    /// Send these bytes, then succeed.
-    Send(Box<[u8; IDENTIFY_BYTES]>),
+    /// Send these bytes, with zeros to the length that the host expects, then succeed.
+    Send(Vec<u8>),
     /// Leave it outstanding.
     Hold,
     /// Abort what is held, then succeed.
     Reset,
+    /// Flush the device with this index, then succeed.
+    Flush(u16),
     /// Carry it out on the device with this index. A ticket allows it.
     Shard(u16, ShardCommand),
+    /// Carry it out on the endpoint's [namespace](Endpoint::namespace), in which it fits.
+    Block(BlockCommand),
 }
 
 impl From<Status> for Decision {
@@ -50,20 +60,28 @@ impl From<Status> for Decision {
 
 /// The controller's end of one queue pair. Dropping an admin queue ends its controller.
 pub(crate) struct Endpoint {
-    subsystem: Arc<Subsystem>,
+    catalog: Arc<Catalog>,
     role: Role,
+    /// Every queue of a volume with a secret has its own, since a host's name and id are no secret.
+    authentication: Option<Authentication>,
+    /// For how long it has been unconnected or unproven.
+    unproven_for: Duration,
 }
 
 enum Role {
-    /// For this long.
-    Unconnected(Duration),
+    Unconnected,
     Admin(AdminQueue),
     Io(IoQueue),
 }
 
 impl Endpoint {
-    pub fn new(subsystem: Arc<Subsystem>) -> Self {
-        Self { subsystem, role: Role::Unconnected(Duration::ZERO) }
+    pub fn new(catalog: Arc<Catalog>) -> Self {
+        Self {
+            catalog,
+            role: Role::Unconnected,
+            authentication: None,
+            unproven_for: Duration::ZERO,
+        }
     }
 
     pub fn is_admin(&self) -> bool {
@@ -74,110 +92,165 @@ impl Endpoint {
         matches!(self.role, Role::Io(_))
     }
 
-    /// Whether the `bytes` that a command offers must be fetched before it is handled. A put is
-    /// handled first, so that only a ticket's holder is given a large buffer.
-    pub fn needs_data_first(&self, bytes: usize) -> bool {
-        !self.is_io() && bytes <= MAX_CONTROL_BYTES
+    /// The volume that this is an I/O queue of.
+    pub fn namespace(&self) -> Option<&Arc<Namespace>> {
+        match &self.role {
+            Role::Io(io) => io.subsystem().namespace(),
+            _ => None,
+        }
+    }
+
+    /// Whether the `bytes` that a command offers must be fetched before it is handled. A put or a
+    /// write is handled first, so that only a host with the right is given a large buffer.
+    pub fn needs_data_first(&self, sqe: &Sqe, bytes: usize) -> bool {
+        let is_control =
+            sqe.fabrics_type().is_some() || sqe.opcode == nvm_opcode::DATASET_MANAGEMENT;
+        (is_control || !self.is_io()) && bytes <= MAX_CONTROL_BYTES
     }
 
     /// `data` is what came with the command or was fetched for it.
     pub fn handle(&mut self, sqe: &Sqe, data: &[u8], now_unix_ms: u64) -> Decision {
+        use FabricsCommand::{AuthenticationReceive, AuthenticationSend, PropertyGet, PropertySet};
+
         let fabrics = match sqe.fabrics_type().map(|_| FabricsCommand::decode(sqe)).transpose() {
             Ok(fabrics) => fabrics,
             Err(status) => return status.into(),
         };
+        let is_proven = self.is_proven();
         match (&mut self.role, fabrics) {
-            (Role::Unconnected(_), Some(FabricsCommand::Connect(connect))) => {
+            (Role::Unconnected, Some(FabricsCommand::Connect(connect))) => {
                 match self.connect(&connect, data) {
-                    Ok(id) => Decision::Connected(connect, Completion::success(id.into())),
+                    Ok(result) => Decision::Connected(connect, Completion::success(result)),
                     Err(refusal) => Decision::Complete(refusal),
                 }
             }
-            (Role::Unconnected(_), _) | (_, Some(FabricsCommand::Connect(_))) => {
+            (Role::Unconnected, _) | (_, Some(FabricsCommand::Connect(_))) => {
                 Status::COMMAND_SEQUENCE_ERROR.into()
             }
-            (Role::Admin(admin), Some(FabricsCommand::PropertyGet(property))) => {
+            (_, Some(command @ (AuthenticationSend(_) | AuthenticationReceive(_)))) => {
+                self.authenticate(command, sqe.sgl.length.get(), data)
+            }
+            _ if !is_proven => Status::AUTHENTICATION_REQUIRED.into(),
+            (Role::Admin(admin), Some(PropertyGet(property))) => {
                 Decision::Complete(Completion::success(admin.property(property)))
             }
-            (Role::Admin(admin), Some(FabricsCommand::PropertySet(property, value))) => {
+            (Role::Admin(admin), Some(PropertySet(property, value))) => {
                 admin.set_property(property, value)
             }
             (Role::Admin(admin), None) => admin.handle(sqe, data, now_unix_ms),
             (Role::Io(_), Some(_)) => Status::INVALID_OPCODE.into(),
             (Role::Io(io), None) => {
-                shard_command(&self.subsystem, io, sqe, now_unix_ms).unwrap_or_else(Decision::from)
+                io_command(&self.catalog, io, sqe, data, now_unix_ms).unwrap_or_else(Decision::from)
             }
         }
     }
 
     /// Lets `elapsed` pass. Returns why the connection must now be closed, if it must.
     pub fn tick(&mut self, elapsed: Duration) -> Option<&'static str> {
+        if !self.is_proven() {
+            self.unproven_for += elapsed;
+        }
+        let is_late = self.unproven_for > self.catalog.stall_timeout;
         match &mut self.role {
-            Role::Unconnected(age) => {
-                *age += elapsed;
-                (*age > self.subsystem.stall_timeout).then_some("it sent no valid Connect in time")
-            }
+            Role::Unconnected => is_late.then_some("it sent no valid Connect in time"),
+            _ if is_late => Some("it did not authenticate; check its secret"),
+            Role::Admin(admin) if admin.is_revoked() => Some("its volume is no longer open to it"),
             Role::Admin(admin) => admin.times_out(elapsed).then_some("its keep-alive timed out"),
             Role::Io(io) => (!io.refresh()).then_some("its controller has ended or was reset"),
         }
     }
 
-    /// Returns the controller's id.
-    fn connect(&mut self, connect: &Connect, data: &[u8]) -> Result<u16, Completion> {
+    fn is_proven(&self) -> bool {
+        !matches!(self.role, Role::Unconnected)
+            && self.authentication.as_ref().is_none_or(Authentication::is_proven)
+    }
+
+    fn authenticate(&mut self, command: FabricsCommand, offered: u32, data: &[u8]) -> Decision {
+        let Some(authentication) = &mut self.authentication else {
+            return Status::COMMAND_SEQUENCE_ERROR.into();
+        };
+        match command {
+            FabricsCommand::AuthenticationSend(bytes) if bytes as usize == data.len() => {
+                authentication.take(data);
+                Status::SUCCESS.into()
+            }
+            FabricsCommand::AuthenticationReceive(bytes)
+                if bytes == offered && bytes as usize <= MAX_CONTROL_BYTES =>
+            {
+                Decision::Send(authentication.give())
+            }
+            _ => Status::SGL_LENGTH_INVALID.into(),
+        }
+    }
+
+    /// Returns Connect's result.
+    fn connect(&mut self, connect: &Connect, data: &[u8]) -> Result<u64, Completion> {
         let data = ConnectData::ref_from_bytes(data).map_err(|_| Status::SGL_LENGTH_INVALID)?;
         let is_admin = connect.queue_id == 0;
-        let entries =
-            if is_admin { ADMIN_QUEUE_ENTRIES } else { self.subsystem.queue.queue_entries };
+        let entries = if is_admin { ADMIN_QUEUE_ENTRIES } else { self.catalog.queue.queue_entries };
         let check = |valid: bool, parameter: ConnectParameter| {
             valid.then_some(()).ok_or_else(|| parameter.refusal())
         };
-        check(
-            data.subsystem_nqn.as_str() == Some(SHARD_SUBSYSTEM_NQN),
-            ConnectParameter::SubsystemNqn,
-        )?;
         let nqn = data.host_nqn.as_str().ok_or(ConnectParameter::HostNqn.refusal())?;
+        let subsystem = self.catalog.admit(data.subsystem_nqn.as_str().unwrap_or_default(), nqn)?;
         // The host id is the secret that keeps strangers off a controller's tickets.
-        check(data.host_id != [0; 16], ConnectParameter::HostId)?;
+        let needs_id = matches!(subsystem, Subsystem::Shards);
+        check(data.host_id != [0; 16] || !needs_id, ConnectParameter::HostId)?;
         check((1..entries).contains(&connect.sq_size), ConnectParameter::SqSize)?;
+        let authentication = match &subsystem {
+            Subsystem::Volume(export) => Authentication::new(export, nqn),
+            _ => None,
+        };
 
-        let (host, id) = (HostName { id: data.host_id, nqn: nqn.into() }, data.controller_id.get());
-        if is_admin {
+        let host = HostName { id: data.host_id, nqn: nqn.into() };
+        let mut id = data.controller_id.get();
+        self.role = if is_admin {
             check(id == DYNAMIC_CONTROLLER_ID, ConnectParameter::ControllerId)?;
-            let admin = AdminQueue::new(&self.subsystem, host, connect.keep_alive_ms)?;
-            let id = admin.controller_id();
-            self.role = Role::Admin(admin);
-            Ok(id)
+            let admin = AdminQueue::new(&self.catalog, subsystem, host, connect.keep_alive_ms)?;
+            id = admin.controller_id();
+            Role::Admin(admin)
         } else {
+            check(!matches!(subsystem, Subsystem::Discovery), ConnectParameter::QueueId)?;
             // A stranger gets the same answer whether or not the controller exists.
-            let controller = self.subsystem.controller(id).filter(|found| found.belongs_to(&host));
+            let controller =
+                self.catalog.controller(id).filter(|it| it.belongs_to(&subsystem, &host));
             let controller = controller.ok_or(ConnectParameter::ControllerId.refusal())?;
-            self.role = Role::Io(IoQueue::attach(controller, connect.queue_id)?);
-            Ok(id)
-        }
+            Role::Io(IoQueue::attach(controller, connect.queue_id)?)
+        };
+        self.authentication = authentication;
+        Ok(u64::from(id) | if self.is_proven() { 0 } else { Connect::MUST_AUTHENTICATE })
     }
 }
 
-fn shard_command(
-    subsystem: &Subsystem,
+fn io_command(
+    catalog: &Catalog,
     io: &mut IoQueue,
     sqe: &Sqe,
+    data: &[u8],
     now_unix_ms: u64,
 ) -> Result<Decision, Status> {
     if !io.refresh() {
         return Err(Status::ABORTED_QUEUE_DELETED);
     }
     io.note_traffic();
+    if let Some(namespace) = io.subsystem().namespace() {
+        return namespace.admit(sqe, data).map(Decision::Block);
+    }
     let command = ShardCommand::decode(sqe)?;
-    let device = subsystem.device_index(sqe.nsid.get()).ok_or(Status::INVALID_NAMESPACE)?;
+    let device = catalog.device_index(sqe.nsid.get()).ok_or(Status::INVALID_NAMESPACE)?;
     let action = match command {
         ShardCommand::Put { shard, .. } => Action::Put(shard),
         ShardCommand::Get { shard, .. } => Action::Get(shard),
         ShardCommand::Delete { .. } | ShardCommand::List { .. } => Action::Manage,
     };
+    let is_reserved = command.shard().key() >= ShardId::RESERVED_KEYS;
     if !io.tickets().iter().any(|ticket| ticket.allows(action, now_unix_ms)) {
-        return Err(Status::ACCESS_DENIED);
+        Err(Status::ACCESS_DENIED)
+    } else if is_reserved && !matches!(command, ShardCommand::List { .. }) {
+        Err(Status::INVALID_FIELD)
+    } else {
+        Ok(Decision::Shard(device, command))
     }
-    Ok(Decision::Shard(device, command))
 }
 
 #[cfg(test)]

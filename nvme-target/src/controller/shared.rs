@@ -11,6 +11,8 @@ use parking_lot::Mutex;
 use sluicefs_proto::nvme::{Completion, ConnectParameter, MAX_TICKETS, Status};
 use sluicefs_proto::ticket::Ticket;
 
+use super::Subsystem;
+
 /// The most I/O queues of one controller.
 pub(super) const IO_QUEUES: u16 = 64;
 
@@ -21,7 +23,8 @@ pub(super) struct HostName {
 
 pub(super) struct Controller {
     pub id: u16,
-    host: HostName,
+    pub subsystem: Subsystem,
+    pub host: HostName,
     state: Mutex<State>,
     /// Grows with each change that I/O queues must see.
     version: AtomicU64,
@@ -51,14 +54,16 @@ pub(super) struct IoQueue {
 }
 
 impl Controller {
-    pub fn new(id: u16, host: HostName) -> Self {
-        Self { id, host, state: Mutex::default(), version: 1.into(), traffic: false.into() }
+    pub fn new(id: u16, subsystem: Subsystem, host: HostName) -> Self {
+        let (state, version, traffic) = (Mutex::default(), 1.into(), false.into());
+        Self { id, subsystem, host, state, version, traffic }
     }
 
-    pub fn belongs_to(&self, host: &HostName) -> bool {
+    pub fn belongs_to(&self, subsystem: &Subsystem, host: &HostName) -> bool {
         // Compared as one number, so that the time taken does not tell how much of a guess is right.
         u128::from_ne_bytes(self.host.id) == u128::from_ne_bytes(host.id)
             && self.host.nqn == host.nqn
+            && self.subsystem.is_the_same_as(subsystem)
     }
 
     pub fn start(&self) {
@@ -117,6 +122,10 @@ impl IoQueue {
             self.tickets.clone_from(&state.tickets);
         }
         self.alive
+    }
+
+    pub fn subsystem(&self) -> &Subsystem {
+        &self.controller.subsystem
     }
 
     pub fn tickets(&self) -> &[Ticket] {

@@ -1,8 +1,8 @@
 use sluicefs_proto::id::{DeviceId, FilesystemId, SessionId, StripeId};
 use sluicefs_proto::nvme::{
     AdminCommand, Configuration, ControllerStatus, DescriptorList, Identify, IdentifyController,
-    IdentifyNamespace, MAX_TICKETS, MAX_TRANSFER_BYTES, NamespaceList, Nqn, Property, device_uuid,
-    feature,
+    IdentifyNamespace, MAX_TICKETS, MAX_TRANSFER_BYTES, NamespaceList, Nqn, Property,
+    SHARD_SUBSYSTEM_NQN, device_uuid, feature,
 };
 use sluicefs_proto::shard::ShardId;
 use sluicefs_proto::ticket::{Rights, Ticket, TicketKey};
@@ -15,7 +15,7 @@ const SECOND: Duration = Duration::from_secs(1);
 const NOW_MS: u64 = 1000;
 const OK: Decision = Decision::Complete(Completion::SUCCESS);
 
-fn subsystem() -> Arc<Subsystem> {
+fn catalog() -> Arc<Catalog> {
     let gauge = |id| {
         let (capacity_bytes, used_bytes) = (40 << 12, 3 << 12);
         Gauge::new(DeviceUsage {
@@ -26,7 +26,10 @@ fn subsystem() -> Arc<Subsystem> {
             failed: false,
         })
     };
-    Arc::new(Subsystem::new(TicketKey::derive(b"key"), 5 * SECOND, vec![gauge(71), gauge(72)]))
+    let catalog =
+        Catalog::new(TicketKey::derive(b"key"), 5 * SECOND, vec![], vec![gauge(71), gauge(72)]);
+    catalog.open_volumes();
+    Arc::new(catalog)
 }
 
 fn arguments(queue_id: u16) -> Connect {
@@ -34,16 +37,16 @@ fn arguments(queue_id: u16) -> Connect {
 }
 
 fn connect_data(controller_id: u16) -> ConnectData {
-    let [subsystem, host] = [SHARD_SUBSYSTEM_NQN, "nqn.2026-01.org.example:host"].map(Nqn::new);
-    ConnectData::new([1; 16], controller_id, subsystem.unwrap(), host.unwrap())
+    let [catalog, host] = [SHARD_SUBSYSTEM_NQN, "nqn.2026-01.org.example:host"].map(Nqn::new);
+    ConnectData::new([1; 16], controller_id, catalog.unwrap(), host.unwrap())
 }
 
 fn connect(
-    subsystem: &Arc<Subsystem>,
+    catalog: &Arc<Catalog>,
     connect: Connect,
     data: ConnectData,
 ) -> Result<(Endpoint, u16), Completion> {
-    let mut endpoint = Endpoint::new(Arc::clone(subsystem));
+    let mut endpoint = Endpoint::new(Arc::clone(catalog));
     match endpoint.handle(&FabricsCommand::Connect(connect).encode(), data.as_bytes(), NOW_MS) {
         Decision::Connected(_, done) => Ok((endpoint, done.result.try_into().unwrap())),
         Decision::Complete(refusal) => Err(refusal),
@@ -51,16 +54,16 @@ fn connect(
     }
 }
 
-fn enabled(subsystem: &Arc<Subsystem>) -> (Endpoint, u16) {
+fn enabled(catalog: &Arc<Catalog>) -> (Endpoint, u16) {
     let (mut admin, id) =
-        connect(subsystem, arguments(0), connect_data(DYNAMIC_CONTROLLER_ID)).unwrap();
+        connect(catalog, arguments(0), connect_data(DYNAMIC_CONTROLLER_ID)).unwrap();
     assert_eq!(admin.configure(Configuration::ENABLED.0), OK);
     (admin, id)
 }
 
-fn with_io_queue(subsystem: &Arc<Subsystem>) -> (Endpoint, Endpoint) {
-    let (admin, id) = enabled(subsystem);
-    (admin, connect(subsystem, arguments(1), connect_data(id)).unwrap().0)
+fn with_io_queue(catalog: &Arc<Catalog>) -> (Endpoint, Endpoint) {
+    let (admin, id) = enabled(catalog);
+    (admin, connect(catalog, arguments(1), connect_data(id)).unwrap().0)
 }
 
 impl Endpoint {
@@ -84,13 +87,13 @@ impl Endpoint {
         let mut sqe = AdminCommand::Identify(what).encode();
         sqe.sgl.length = 4096.into();
         match self.handle(&sqe, &[], NOW_MS) {
-            Decision::Send(bytes) => Ok(T::read_from_bytes(&*bytes).unwrap()),
+            Decision::Send(bytes) => Ok(T::read_from_bytes(&bytes).unwrap()),
             other => Err(other),
         }
     }
 
     fn present(&mut self, filesystem: u32, expires_unix_ms: u64) -> Decision {
-        let signed = self.subsystem.ticket_key.sign(&Ticket {
+        let signed = self.catalog.ticket_key.sign(&Ticket {
             filesystem: FilesystemId(filesystem),
             session: SessionId(1),
             rights: Rights::Read,
@@ -116,8 +119,8 @@ impl Endpoint {
 #[test]
 fn connect_names_the_parameter_that_it_refuses() {
     use ConnectParameter as Bad;
-    let subsystem = subsystem();
-    let (_admin, id) = enabled(&subsystem);
+    let catalog = catalog();
+    let (_admin, id) = enabled(&catalog);
     let (admin, io) = (connect_data(DYNAMIC_CONTROLLER_ID), connect_data(id));
     let edit = |mut data: ConnectData, change: fn(&mut ConnectData)| {
         change(&mut data);
@@ -137,20 +140,17 @@ fn connect_names_the_parameter_that_it_refuses() {
         (arguments(1), edit(io, |d| d.host_id[15] ^= 1), Bad::ControllerId),
         (arguments(1), edit(io, |d| d.host_nqn = d.subsystem_nqn), Bad::ControllerId),
     ] {
-        assert_eq!(connect(&subsystem, arguments, data).err(), Some(bad.refusal()), "{bad:?}");
+        assert_eq!(connect(&catalog, arguments, data).err(), Some(bad.refusal()), "{bad:?}");
     }
 }
 
 #[test]
 fn commands_out_of_sequence_are_refused() {
-    let (subsystem, refused) = (subsystem(), Status::COMMAND_SEQUENCE_ERROR);
-    assert_eq!(
-        Endpoint::new(Arc::clone(&subsystem)).admin(AdminCommand::KeepAlive),
-        refused.into()
-    );
+    let (catalog, refused) = (catalog(), Status::COMMAND_SEQUENCE_ERROR);
+    assert_eq!(Endpoint::new(Arc::clone(&catalog)).admin(AdminCommand::KeepAlive), refused.into());
     let (mut admin, id) =
-        connect(&subsystem, arguments(0), connect_data(DYNAMIC_CONTROLLER_ID)).unwrap();
-    let io = || connect(&subsystem, arguments(1), connect_data(id));
+        connect(&catalog, arguments(0), connect_data(DYNAMIC_CONTROLLER_ID)).unwrap();
+    let io = || connect(&catalog, arguments(1), connect_data(id));
     assert_eq!(admin.admin(AdminCommand::KeepAlive), refused.into());
     assert_eq!(io().err(), Some(refused.into()));
 
@@ -170,9 +170,9 @@ fn commands_out_of_sequence_are_refused() {
 
 #[test]
 fn reset_shutdown_and_disconnection_end_the_io_queues_and_their_tickets() {
-    let subsystem = subsystem();
+    let catalog = catalog();
     for ending in 0..3 {
-        let (mut admin, mut io) = with_io_queue(&subsystem);
+        let (mut admin, mut io) = with_io_queue(&catalog);
         admin.present(1, u64::MAX);
         assert!(matches!(io.get(1, 1, NOW_MS), Decision::Shard(0, _)));
         match ending {
@@ -190,20 +190,20 @@ fn reset_shutdown_and_disconnection_end_the_io_queues_and_their_tickets() {
         assert_eq!(io.seconds_to_live(), 0);
     }
 
-    let (mut admin, id) = enabled(&subsystem);
+    let (mut admin, id) = enabled(&catalog);
     admin.present(1, u64::MAX);
     admin.configure(0);
     admin.configure(Configuration::ENABLED.0 | 1 << 7);
     assert_eq!(admin.status(), ControllerStatus::FATAL);
     admin.configure(0);
     admin.configure(Configuration::ENABLED.0);
-    let (mut io, _) = connect(&subsystem, arguments(1), connect_data(id)).unwrap();
+    let (mut io, _) = connect(&catalog, arguments(1), connect_data(id)).unwrap();
     assert_eq!(io.get(1, 1, NOW_MS), Status::ACCESS_DENIED.into());
 }
 
 #[test]
 fn identify_describes_each_device_as_a_namespace() {
-    let (mut admin, id) = enabled(&subsystem());
+    let (mut admin, id) = enabled(&catalog());
     let controller: IdentifyController = admin.identify(Identify::Controller).unwrap();
     assert_eq!((controller.cntlid.get(), controller.nn.get()), (id, 2));
     assert!(controller.max_transfer_bytes(4096) >= MAX_TRANSFER_BYTES as u64);
@@ -225,7 +225,7 @@ fn identify_describes_each_device_as_a_namespace() {
 
 #[test]
 fn features_read_back_and_event_requests_are_held_up_to_the_limit() {
-    let (mut admin, _) = enabled(&subsystem());
+    let (mut admin, _) = enabled(&catalog());
     let set = |feature, value, save| AdminCommand::SetFeatures { feature, value, save };
     for feature in [feature::ASYNC_EVENT_CONFIGURATION, feature::KEEP_ALIVE_TIMER] {
         assert_eq!(admin.admin(set(feature, 256, false)), OK);
@@ -247,9 +247,9 @@ fn features_read_back_and_event_requests_are_held_up_to_the_limit() {
 
 #[test]
 fn a_silent_host_times_out_and_any_command_keeps_it() {
-    let subsystem = subsystem();
-    assert_eq!(Endpoint::new(Arc::clone(&subsystem)).seconds_to_live(), 5);
-    let (mut admin, mut io) = with_io_queue(&subsystem);
+    let catalog = catalog();
+    assert_eq!(Endpoint::new(Arc::clone(&catalog)).seconds_to_live(), 5);
+    let (mut admin, mut io) = with_io_queue(&catalog);
     for second in 0..60 {
         match second % 16 {
             0 => drop(admin.admin(AdminCommand::KeepAlive)),
@@ -263,7 +263,7 @@ fn a_silent_host_times_out_and_any_command_keeps_it() {
 
     let feature = feature::KEEP_ALIVE_TIMER;
     for (value, has_ticket, seconds) in [(0, false, 5), (u32::MAX, false, 300), (0, true, 1000)] {
-        let (mut admin, _) = enabled(&subsystem);
+        let (mut admin, _) = enabled(&catalog);
         admin.admin(AdminCommand::SetFeatures { feature, value, save: false });
         admin.present(1, if has_ticket { u64::MAX } else { 0 });
         assert_eq!(admin.seconds_to_live(), seconds);
@@ -272,9 +272,9 @@ fn a_silent_host_times_out_and_any_command_keeps_it() {
 
 #[test]
 fn tickets_expire_are_renewed_in_place_and_give_way_oldest_first() {
-    let subsystem = subsystem();
+    let catalog = catalog();
     let ((mut admin, mut io), (_other_admin, mut other_io)) =
-        (with_io_queue(&subsystem), with_io_queue(&subsystem));
+        (with_io_queue(&catalog), with_io_queue(&catalog));
     let allowed = |io: &mut Endpoint, filesystem, now| {
         matches!(io.get(2, filesystem, now), Decision::Shard(1, _))
     };
@@ -295,10 +295,10 @@ fn tickets_expire_are_renewed_in_place_and_give_way_oldest_first() {
 
 #[test]
 fn no_command_panics_a_queue_or_reaches_a_device_without_a_ticket() {
-    let (subsystem, mut random) = (subsystem(), fastrand::Rng::with_seed(1));
+    let (catalog, mut random) = (catalog(), fastrand::Rng::with_seed(1));
     for _ in 0..300 {
-        let (admin, io) = with_io_queue(&subsystem);
-        let mut endpoints = [Endpoint::new(Arc::clone(&subsystem)), admin, io];
+        let (admin, io) = with_io_queue(&catalog);
+        let mut endpoints = [Endpoint::new(Arc::clone(&catalog)), admin, io];
         for _ in 0..300 {
             let mut sqe = Sqe::new(
                 [0x7f, 6, 9, 0x82, 0x84, random.u8(..)][random.usize(..6)],

@@ -5,11 +5,15 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use rustix::fs::{Advice, OFlags, fadvise, fcntl_getfl, fcntl_setfl};
+use rustix::fs::{Advice, FallocateFlags, OFlags, fadvise, fcntl_getfl, fcntl_setfl};
 
 use super::threads::{ThreadQueue, Workers};
 use super::uring::{self, UringQueue};
 use super::{BLOCK_BYTES, Device, Queue};
+
+/// On a block device too, this leaves zeros or fails.
+pub(super) const PUNCH_HOLE: FallocateFlags =
+    FallocateFlags::PUNCH_HOLE.union(FallocateFlags::KEEP_SIZE);
 
 /// How a [`FileDevice`] reaches its file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

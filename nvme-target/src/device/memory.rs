@@ -30,8 +30,8 @@ struct State {
     /// Writes and flushes carried out so far.
     changes: u64,
     cut_at_change: Option<u64>,
-    /// The error of every read, write and flush, in that order, while it is set.
-    failures: [Option<io::ErrorKind>; 3],
+    /// The error of every read, write, flush and zeroing, in that order, while it is set.
+    failures: [Option<io::ErrorKind>; 4],
     unreadable: Range<u64>,
 }
 
@@ -67,7 +67,7 @@ impl MemoryDevice {
             powered: true,
             changes: 0,
             cut_at_change: None,
-            failures: [None; 3],
+            failures: [None; 4],
             unreadable: 0..0,
         };
         Self { state: Arc::new(RwLock::new(state)), blocks: (size_bytes / BLOCK_BYTES) as u64 }
@@ -216,6 +216,24 @@ impl State {
         self.count_change()
     }
 
+    fn zero(&mut self, io: &Io) -> io::Result<()> {
+        for span in &io.spans {
+            let range = self.range(*span)?;
+            if let Some(cache) = &mut self.cache {
+                let (change, offset) = (self.changes, range.start);
+                cache.unflushed.push_back(CachedWrite {
+                    change,
+                    offset,
+                    bytes: vec![0; range.len()],
+                });
+            }
+            // Blocks that were never written are left alone, so that they still take no RAM.
+            let blocks = self.bytes[range].chunks_mut(BLOCK_BYTES);
+            blocks.filter(|block| **block != [0; BLOCK_BYTES]).for_each(|block| block.fill(0));
+        }
+        self.count_change()
+    }
+
     fn flush(&mut self, covered_changes: u64) -> io::Result<()> {
         self.count_change()?;
         if let Some(WriteCache { durable, unflushed, .. }) = &mut self.cache {
@@ -254,6 +272,7 @@ impl Queue for MemoryQueue {
             let mut state = self.state.write();
             state.admit(self.boot, io.kind).and_then(|()| match io.kind {
                 IoKind::Flush => state.flush(covered_changes),
+                IoKind::Zero => state.zero(&io),
                 _ => state.write(&mut io),
             })
         };

@@ -1,5 +1,5 @@
 //! The one interface to storage: a [`Device`] hands each reactor a [`Queue`] of its own, which
-//! takes reads, writes and flushes and gives them back, in any order, when polled.
+//! takes reads, writes, zeroings and flushes and gives them back, in any order, when polled.
 
 mod file;
 mod memory;
@@ -53,6 +53,9 @@ pub enum IoKind {
     Write,
     /// Makes durable every write, of any queue, that had finished when the flush was submitted.
     Flush,
+    /// Makes the spans read as zeros, and lets the device drop what they held. It is a write as far
+    /// as flushes go. It fails with `Unsupported` on a device that could only write the zeros out.
+    Zero,
 }
 
 /// Consecutive blocks of a device, and where they lie in a buffer.
@@ -75,7 +78,7 @@ pub struct Io {
     pub tag: usize,
     /// What to do.
     pub kind: IoKind,
-    /// The memory to fill or write. A flush has none.
+    /// The memory to fill or write. A flush and a zeroing have none.
     pub buffer: Option<Buffer>,
     /// Which blocks. A flush has none.
     pub spans: Spans,

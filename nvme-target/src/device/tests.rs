@@ -60,6 +60,17 @@ fn every_operation_of_a_burst_comes_back_once_and_wakes_a_sleeper() {
 }
 
 #[test]
+fn zeroing_clears_its_spans_and_no_other_block() {
+    for device in every_back_end() {
+        let mut queue = device.queue().unwrap();
+        run(&mut *queue, block_io(IoKind::Write, &[0, 1, 2, 3], 1)).1.unwrap();
+        run(&mut *queue, Io { buffer: None, ..block_io(IoKind::Zero, &[1, 3], 0) }).1.unwrap();
+        let read = run(&mut *queue, block_io(IoKind::Read, &[0, 1, 2, 3], 9)).0.buffer.unwrap();
+        assert!(*read == *[1, 0, 3, 0].map(|fill| [fill; BLOCK_BYTES]).as_flattened());
+    }
+}
+
+#[test]
 fn reading_past_the_end_is_an_error() {
     for device in every_back_end() {
         let io = block_io(IoKind::Read, &[0, BLOCKS as u64], 0);

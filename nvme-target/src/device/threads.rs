@@ -11,7 +11,9 @@ use std::thread::{self, JoinHandle};
 use crossbeam::channel::{Receiver, Sender, unbounded};
 use crossbeam::queue::ArrayQueue;
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::fs::fallocate;
 
+use super::file::PUNCH_HOLE;
 use super::{Io, IoKind, Queue};
 
 const THREADS: usize = 8;
@@ -81,6 +83,10 @@ fn carry_out(file: &File, io: &mut Io) -> io::Result<()> {
         }),
         IoKind::Write => spans.iter().try_for_each(|span| {
             file.write_all_at(&buffer[span.buffer_range()], span.device_offset())
+        }),
+        IoKind::Zero => spans.iter().try_for_each(|span| {
+            let bytes = span.buffer_range().len() as u64;
+            Ok(fallocate(file, PUNCH_HOLE, span.device_offset(), bytes)?)
         }),
         IoKind::Flush => file.sync_data(),
     }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use io_uring::{IoUring, Probe, opcode, squeue, types};
 use slab::Slab;
 
+use super::file::PUNCH_HOLE;
 use super::{Io, IoKind, Queue};
 
 /// Requests in the kernel at once. The completion ring is twice this, so it cannot overflow.
@@ -51,7 +52,8 @@ pub(super) fn check_available() -> io::Result<()> {
     let ring = IoUring::new(2)?;
     let mut probe = Probe::new();
     ring.submitter().register_probe(&mut probe)?;
-    let needed = [opcode::Read::CODE, opcode::Write::CODE, opcode::Fsync::CODE];
+    let needed =
+        [opcode::Read::CODE, opcode::Write::CODE, opcode::Fsync::CODE, opcode::Fallocate::CODE];
     if needed.into_iter().all(|code| probe.is_supported(code)) {
         ring.submit().map(drop)
     } else {
@@ -76,6 +78,10 @@ impl UringQueue {
         match self.operations[request.operation].io.kind {
             IoKind::Read => opcode::Read::new(fd, memory, bytes).offset(device_offset).build(),
             IoKind::Write => opcode::Write::new(fd, memory, bytes).offset(device_offset).build(),
+            IoKind::Zero => opcode::Fallocate::new(fd, bytes.into())
+                .offset(device_offset)
+                .mode(PUNCH_HOLE.bits().cast_signed())
+                .build(),
             IoKind::Flush => opcode::Fsync::new(fd).flags(types::FsyncFlags::DATASYNC).build(),
         }
     }
@@ -103,7 +109,7 @@ impl UringQueue {
         let index = request.operation;
         let operation = &mut self.operations[index];
         match u32::try_from(result) {
-            Ok(bytes) if bytes >= request.bytes => {}
+            Ok(bytes) if bytes >= request.bytes || operation.io.kind == IoKind::Zero => {}
             Ok(0) => operation.result = Err(io::ErrorKind::UnexpectedEof.into()),
             Ok(bytes) => {
                 request.memory = request.memory.wrapping_add(bytes as usize);
@@ -136,13 +142,18 @@ impl Queue for UringQueue {
         let request = |memory, bytes: usize, device_offset| Request {
             operation,
             memory,
-            bytes: u32::try_from(bytes).expect("a span is a few MiB"),
+            bytes: u32::try_from(bytes).expect("a span is at most 1 GiB"),
             device_offset,
             retries: 0,
         };
         let before = self.backlog.len();
         if io.kind == IoKind::Flush {
             self.backlog.push_back(request(std::ptr::null_mut(), 0, 0));
+        } else if io.kind == IoKind::Zero {
+            assert!(!io.spans.is_empty(), "a zeroing has a span");
+            self.backlog.extend(io.spans.iter().map(|span| {
+                request(std::ptr::null_mut(), span.buffer_range().len(), span.device_offset())
+            }));
         } else {
             let (spans, buffer) = io.parts();
             let inside = spans.iter().all(|span| span.buffer_range().end <= buffer.len());

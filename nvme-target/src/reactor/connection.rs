@@ -2,30 +2,39 @@
 //!
 //! ```text
 //! command ─▶ controller ─┬─▶ answered at once
-//!                        ├─▶ delete, or put in its capsule ───────────┐
-//!                        └─▶ waits for a buffer ─┬─▶ get, list ───────┼─▶ job ─▶ answered
-//!                                                └─▶ put: receiving ──┘
+//!                        ├─▶ has no data, or has it in its capsule ─────────┐
+//!                        └─▶ waits for a buffer ─┬─▶ get, list, read ───────┼─▶ work ─▶ answered
+//!                                                └─▶ put, write: receiving ─┘
 //! ```
 
 use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use sluicefs_fabric::target::{Data, Event, RequestId, TargetQueue};
-use sluicefs_fabric::{Buffer, BufferPool, CloseReason};
-use sluicefs_proto::nvme::{Completion, ShardCommand, Sqe, Status};
-use sluicefs_proto::shard::ShardError;
+use sluicefs_fabric::{Buffer, CloseReason};
+use sluicefs_proto::nvme::{BlockCommand, Completion, Sqe, Status};
 
 use super::Tag;
 use super::buffers::Buffers;
+use super::request::{self, Command, Work};
 use crate::controller::{Decision, Endpoint};
+use crate::device::IoKind;
 use crate::store::{Job, Reply};
+use crate::volume::Namespace;
 
 /// A host that moves less than this in a whole stall timeout of being waited for has stalled.
 const LEAST_PROGRESS_BYTES: u64 = 64 << 10;
 
+/// Anyone may ask for logs, so a host that leaves more than this of them unread is told to retry.
+const MAX_UNREAD_ANSWER_BYTES: usize = 256 << 10;
+
 pub(super) struct Connection<Q> {
     /// Gone once closed. The rest stays until the last job has come back.
     open: Option<(Q, Endpoint)>,
+    /// Its volume, which can't be freed while this has I/O under way on it.
+    namespace: Option<Arc<Namespace>>,
     /// The reactor and connection for its jobs' tags.
     tag: Tag,
     /// By the index of their id.
@@ -50,14 +59,14 @@ pub(super) struct Connection<Q> {
 enum Request {
     /// A command for the controller, whose data is being received.
     Control(Sqe),
-    Shard(ShardRequest),
+    Data(DataRequest),
 }
 
 #[derive(Clone, Copy)]
-struct ShardRequest {
+struct DataRequest {
     id: RequestId,
     device: u16,
-    command: ShardCommand,
+    command: Command,
     charge: Charge,
     is_job: bool,
 }
@@ -70,15 +79,11 @@ enum Charge {
     Capsule(usize),
 }
 
-/// The capacity of the buffer that `command` is lent.
-fn capacity(command: &ShardCommand) -> usize {
-    BufferPool::capacity_for(Job::buffer_bytes(command))
-}
-
 impl<Q: TargetQueue> Connection<Q> {
     pub fn new(queue: Q, endpoint: Endpoint, tag: Tag, queue_entries: u16) -> Self {
         Self {
             open: Some((queue, endpoint)),
+            namespace: None,
             tag,
             requests: (0..queue_entries).map(|_| None).collect(),
             waiting: VecDeque::new(),
@@ -111,8 +116,8 @@ impl<Q: TargetQueue> Connection<Q> {
         self.open.is_none() && self.jobs == 0
     }
 
-    /// Reads until a command has become a job, or the turn is over.
-    pub fn read(&mut self, buffers: &mut Buffers, now_unix_ms: u64) -> Option<Job> {
+    /// Reads until a command has become work, or the turn is over.
+    pub fn read(&mut self, buffers: &mut Buffers, now_unix_ms: u64) -> Option<Work> {
         loop {
             let (queue, endpoint) = self.open.as_mut()?;
             if endpoint.is_io() && buffers.capsules_are_full() {
@@ -120,7 +125,7 @@ impl<Q: TargetQueue> Connection<Q> {
             }
             let job = match queue.poll()? {
                 Event::Command { request, sqe, data: Data::ToReceive(bytes) }
-                    if endpoint.needs_data_first(bytes) =>
+                    if endpoint.needs_data_first(&sqe, bytes) =>
                 {
                     self.requests[request.index()] = Some(Request::Control(sqe));
                     queue.receive(request, buffers.pool.take(bytes));
@@ -153,48 +158,65 @@ impl<Q: TargetQueue> Connection<Q> {
         data: Data,
         buffers: &mut Buffers,
         now_unix_ms: u64,
-    ) -> Option<Job> {
+    ) -> Option<Work> {
         let (queue, endpoint) = self.open.as_mut()?;
         let bytes = if let Data::InCapsule(buffer) = &data { &buffer[..] } else { &[] };
-        match endpoint.handle(sqe, bytes, now_unix_ms) {
-            Decision::Complete(completion) => queue.complete(id, completion),
+        let (device, command) = match endpoint.handle(sqe, bytes, now_unix_ms) {
+            Decision::Shard(device, command) => (device, Command::Shard(command)),
+            Decision::Flush(device) => (device, Command::Block(BlockCommand::Flush)),
+            Decision::Block(command) => {
+                let namespace =
+                    self.namespace.as_ref().expect("a volume's queue has its namespace");
+                (namespace.device, Command::Block(command))
+            }
+            Decision::Complete(completion) => {
+                queue.complete(id, completion);
+                return None;
+            }
             Decision::Connected(connect, completion) => {
+                self.namespace = endpoint.namespace().cloned();
                 queue.bind(&connect);
                 queue.complete(id, completion);
+                return None;
             }
-            Decision::Send(structure) => {
-                let mut buffer = buffers.pool.take(structure.len());
-                buffer.copy_from_slice(&*structure);
-                queue.send(id, buffer, 0..structure.len(), Completion::SUCCESS);
+            Decision::Send(_) if queue.sending_bytes() > MAX_UNREAD_ANSWER_BYTES => {
+                queue.complete(id, Status::COMMAND_INTERRUPTED.into());
+                return None;
             }
-            Decision::Hold => self.held.push(id),
+            Decision::Send(bytes) => {
+                let expected = if let Data::ToSend(expected) = data { expected } else { 0 };
+                let mut buffer = buffers.pool.take(expected);
+                let (used, padding) = buffer.split_at_mut(expected.min(bytes.len()));
+                used.copy_from_slice(&bytes[..used.len()]);
+                padding.fill(0);
+                queue.send(id, buffer, 0..expected, Completion::SUCCESS);
+                return None;
+            }
+            Decision::Hold => {
+                self.held.push(id);
+                return None;
+            }
             Decision::Reset => {
                 let aborted = Status::ABORTED_QUEUE_DELETED.into();
                 self.held.drain(..).for_each(|held| queue.complete(held, aborted));
                 queue.complete(id, Completion::SUCCESS);
+                return None;
             }
-            Decision::Shard(device, command) => {
-                let request =
-                    ShardRequest { id, device, command, charge: Charge::None, is_job: false };
-                match data {
-                    Data::None => return Some(self.start(request, None, None)),
-                    Data::InCapsule(buffer) => {
-                        buffers.capsule_bytes += buffer.capacity();
-                        let charge = Charge::Capsule(buffer.capacity());
-                        return Some(self.start(
-                            ShardRequest { charge, ..request },
-                            Some(buffer),
-                            None,
-                        ));
-                    }
-                    Data::ToReceive(_) | Data::ToSend(_) => {
-                        self.requests[id.index()] = Some(Request::Shard(request));
-                        self.waiting.push_back(id.index());
-                    }
-                }
+        };
+        let request = DataRequest { id, device, command, charge: Charge::None, is_job: false };
+        match data {
+            Data::InCapsule(buffer) => {
+                buffers.capsule_bytes += buffer.capacity();
+                let charge = Charge::Capsule(buffer.capacity());
+                Some(self.start(DataRequest { charge, ..request }, Some(buffer), None))
             }
+            Data::ToReceive(_) | Data::ToSend(_) if command.transfer_bytes() > 0 => {
+                self.requests[id.index()] = Some(Request::Data(request));
+                self.waiting.push_back(id.index());
+                None
+            }
+            _ => Some(self.start(request, None, None)),
         }
-        None
     }
 
     fn received(
@@ -204,7 +226,7 @@ impl<Q: TargetQueue> Connection<Q> {
         result: Result<Option<u32>, Status>,
         buffers: &mut Buffers,
         now_unix_ms: u64,
-    ) -> Option<Job> {
+    ) -> Option<Work> {
         if result.is_err() {
             self.release(id.index(), buffers);
         }
@@ -212,7 +234,7 @@ impl<Q: TargetQueue> Connection<Q> {
             (Request::Control(sqe), Ok(_)) => {
                 self.command(id, &sqe, Data::InCapsule(buffer), buffers, now_unix_ms)
             }
-            (Request::Shard(request), Ok(crc)) => Some(self.start(request, Some(buffer), crc)),
+            (Request::Data(request), Ok(crc)) => Some(self.start(request, Some(buffer), crc)),
             (_, Err(status)) => {
                 self.queue()?.complete(id, status.into());
                 None
@@ -220,18 +242,25 @@ impl<Q: TargetQueue> Connection<Q> {
         }
     }
 
-    fn start(&mut self, request: ShardRequest, buffer: Option<Buffer>, crc: Option<u32>) -> Job {
+    fn start(&mut self, request: DataRequest, buffer: Option<Buffer>, crc: Option<u32>) -> Work {
         let index = request.id.index();
-        self.requests[index] = Some(Request::Shard(ShardRequest { is_job: true, ..request }));
+        self.requests[index] = Some(Request::Data(DataRequest { is_job: true, ..request }));
         self.jobs += 1;
         let index = u16::try_from(index).expect("a queue has few entries");
         let tag = Tag { device: request.device, request: index, ..self.tag };
-        Job::new(tag.into(), request.command, buffer, crc)
+        match (request.command, &self.namespace) {
+            (Command::Shard(command), _) => Work::Job(Job::new(tag.into(), command, buffer, crc)),
+            (Command::Block(command), Some(namespace)) => {
+                request::block_work(tag, namespace, command, buffer)
+            }
+            // An admin queue's only work is the flush of a shutdown.
+            (Command::Block(_), None) => Work::Job(Job::flush(tag.into(), None)),
+        }
     }
 
-    fn shard_request(&mut self, index: usize) -> Option<&mut ShardRequest> {
+    fn data_request(&mut self, index: usize) -> Option<&mut DataRequest> {
         match &mut self.requests[index] {
-            Some(Request::Shard(request)) => Some(request),
+            Some(Request::Data(request)) => Some(request),
             _ => None,
         }
     }
@@ -239,20 +268,20 @@ impl<Q: TargetQueue> Connection<Q> {
     /// The size of the buffer that its oldest waiting request needs, if that is within its share.
     pub fn wanted_bytes(&mut self, buffers: &Buffers) -> Option<usize> {
         let index = *self.waiting.front()?;
-        let bytes = capacity(&self.shard_request(index)?.command);
+        let bytes = self.data_request(index)?.command.capacity();
         (self.lent_bytes + bytes <= buffers.share_bytes()).then_some(bytes)
     }
 
-    /// Lends that request its buffer. All but a put then become a job.
-    pub fn lend(&mut self, buffers: &mut Buffers) -> Option<Job> {
+    /// Lends that request its buffer. All but a put or a write then become work.
+    pub fn lend(&mut self, buffers: &mut Buffers) -> Option<Work> {
         let index = self.waiting.pop_front()?;
-        let request = self.shard_request(index)?;
-        let mut buffer = buffers.pool.take(Job::buffer_bytes(&request.command));
+        let request = self.data_request(index)?;
+        let mut buffer = buffers.pool.take(request.command.buffer_bytes());
         request.charge = Charge::Lent(buffer.capacity());
         let request = *request;
         self.lent_bytes += buffer.capacity();
         buffers.lent_bytes += buffer.capacity();
-        if let ShardCommand::Put { .. } = request.command {
+        if request.command.receives() {
             buffer.set_len(request.command.transfer_bytes());
             self.queue()?.receive(request.id, buffer);
             return None;
@@ -262,7 +291,7 @@ impl<Q: TargetQueue> Connection<Q> {
 
     /// Notes that a request's buffer is no longer in use.
     pub fn release(&mut self, index: usize, buffers: &mut Buffers) {
-        let Some(request) = self.shard_request(index) else { return };
+        let Some(request) = self.data_request(index) else { return };
         match std::mem::replace(&mut request.charge, Charge::None) {
             Charge::None => {}
             Charge::Capsule(bytes) => buffers.capsule_bytes -= bytes,
@@ -273,15 +302,36 @@ impl<Q: TargetQueue> Connection<Q> {
         }
     }
 
-    /// Answers the request whose job has come back.
-    pub fn finish(
+    /// Answers the request whose I/O on the volume has ended, or returns the flush that it needs.
+    pub fn finish_block(
         &mut self,
-        index: usize,
-        result: Result<Reply, ShardError>,
+        tag: Tag,
+        kind: IoKind,
+        buffer: Option<Buffer>,
+        result: io::Result<()>,
         buffers: &mut Buffers,
-    ) {
+    ) -> Option<Job> {
+        let (index, buffer) = (tag.request.into(), buffer.filter(|_| kind == IoKind::Read));
+        let is_durable = matches!(
+            self.data_request(index)?.command,
+            Command::Block(command) if request::is_durable(command)
+        );
+        let outcome = match result {
+            Ok(()) if is_durable => return Some(Job::flush(tag.into(), buffer)),
+            Ok(()) => {
+                let data = 0..buffer.as_ref().map_or(0, |buffer| buffer.len());
+                Ok(Reply { buffer, data, ..Reply::default() })
+            }
+            Err(error) => Err(request::failure(self.namespace.as_ref()?, kind, &error)),
+        };
+        self.finish(index, outcome, buffers);
+        None
+    }
+
+    /// Answers the request whose job has come back.
+    pub fn finish(&mut self, index: usize, result: Result<Reply, Status>, buffers: &mut Buffers) {
         self.release(index, buffers);
-        let Some(Request::Shard(ShardRequest { id, .. })) = self.requests[index].take() else {
+        let Some(Request::Data(DataRequest { id, .. })) = self.requests[index].take() else {
             panic!("a job came back to a request that had none");
         };
         self.jobs -= 1;
@@ -297,7 +347,7 @@ impl<Q: TargetQueue> Connection<Q> {
                 );
             }
             Ok(_) => queue.complete(id, Completion::SUCCESS),
-            Err(error) => queue.complete(id, Status::from(error).into()),
+            Err(error) => queue.complete(id, error.into()),
         }
         self.count_sending(buffers);
     }
@@ -348,7 +398,7 @@ impl<Q: TargetQueue> Connection<Q> {
         self.waiting.clear();
         self.count_sending(buffers);
         for index in 0..self.requests.len() {
-            if !self.shard_request(index).is_some_and(|request| request.is_job) {
+            if !self.data_request(index).is_some_and(|request| request.is_job) {
                 self.release(index, buffers);
                 self.requests[index] = None;
             }

@@ -9,13 +9,15 @@ use crossbeam::queue::ArrayQueue;
 use mio::Waker;
 use mio::net::TcpStream;
 
-use crate::store::Job;
+use crate::store::{Job, Store};
 
 pub(super) const MAILBOX_MESSAGES: usize = 1024;
 
 pub(super) enum Message {
     Job(Job),
     Connection(TcpStream),
+    /// For the owner of the device with this index.
+    Inspect(u16, Box<dyn FnOnce(&Store) + Send>),
 }
 
 /// The part of a reactor that other threads touch.

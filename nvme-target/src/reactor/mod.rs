@@ -3,39 +3,48 @@
 
 mod buffers;
 mod connection;
+mod errands;
 mod listener;
 mod mailbox;
 mod pacer;
 mod parts;
+mod request;
 
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc;
 use std::time::{Duration, Instant, SystemTime};
 
 use mio::net::TcpStream;
 use mio::{Events, Interest, Token};
 use slab::Slab;
+use sluicefs_fabric::Buffer;
 use sluicefs_fabric::tcp::TcpTargetQueue;
 use sluicefs_proto::nvme::ShardCommand;
+use sluicefs_proto::shard::ShardError;
 
 use self::buffers::Buffers;
 pub(crate) use self::buffers::MIN_BUFFER_BYTES;
 use self::connection::Connection;
+pub(crate) use self::errands::Errands;
+use self::errands::NO_CONNECTION;
 pub(crate) use self::listener::Listener;
 pub(crate) use self::mailbox::Mailbox;
 use self::mailbox::{MAILBOX_MESSAGES, Message, Post};
 use self::pacer::Pacer;
 pub(crate) use self::parts::{Attachment, Parts};
+use self::request::Work;
 use crate::Poll;
-use crate::controller::{Endpoint, Subsystem};
-use crate::store::{Job, Stop, Store};
+use crate::controller::{Catalog, Endpoint};
+use crate::device::IoKind;
+use crate::store::{Finished, Job, Reply, Stop, Store};
 
 /// Timers count ticks, not the clock, so a target that was paused does not blame its hosts.
 const TICK: Duration = Duration::from_millis(250);
 
-/// How much a lane verifies before the sockets get their turn.
+/// How much a lane finishes before the sockets get their turn.
 const LANE_TURN_BYTES: usize = 512 << 10;
 
 /// Connections have their keys as tokens. The mailbox and the devices need only end a sleep.
@@ -66,11 +75,13 @@ impl From<u64> for Tag {
 
 pub(crate) struct Reactor {
     index: u16,
-    subsystem: Arc<Subsystem>,
+    catalog: Arc<Catalog>,
     poller: mio::Poll,
     listener: Option<Listener>,
     devices: Vec<Attachment>,
     post: Post,
+    /// Takes the answers of jobs that belong to no connection.
+    errands: mpsc::Sender<Result<Reply, ShardError>>,
     connections: Slab<Connection<TcpTargetQueue>>,
     /// The connections that are due a turn.
     scheduled: VecDeque<usize>,
@@ -84,18 +95,20 @@ impl Reactor {
     pub fn new(
         index: u16,
         parts: Parts,
-        subsystem: Arc<Subsystem>,
+        catalog: Arc<Catalog>,
         mailboxes: Arc<[Mailbox]>,
+        errands: mpsc::Sender<Result<Reply, ShardError>>,
         poll: Poll,
         buffer_bytes: usize,
     ) -> Self {
         Self {
             index,
-            subsystem,
+            catalog,
             poller: parts.poller,
             listener: parts.listener,
             devices: parts.devices,
             post: Post::new(mailboxes),
+            errands,
             connections: Slab::new(),
             scheduled: VecDeque::new(),
             line: VecDeque::new(),
@@ -167,6 +180,11 @@ impl Reactor {
             match self.mailbox().take() {
                 Some(Message::Job(job)) => self.route(job),
                 Some(Message::Connection(stream)) => self.adopt(stream),
+                Some(Message::Inspect(device, look)) => {
+                    look(
+                        self.devices[usize::from(device)].store.as_ref().expect("it is the owner"),
+                    );
+                }
                 None => break,
             }
             worked = true;
@@ -187,7 +205,7 @@ impl Reactor {
     }
 
     fn adopt(&mut self, stream: TcpStream) {
-        let (key, options) = (self.connections.vacant_key(), self.subsystem.queue);
+        let (key, options) = (self.connections.vacant_key(), self.catalog.queue);
         let queue = TcpTargetQueue::new(stream, self.buffers.pool.clone(), options);
         let both = Interest::READABLE | Interest::WRITABLE;
         let registry = self.poller.registry();
@@ -197,7 +215,7 @@ impl Reactor {
             Ok(queue) => {
                 let connection = u16::try_from(key).expect("connections are capped");
                 let tag = Tag { reactor: self.index, connection, request: 0, device: 0 };
-                let endpoint = Endpoint::new(Arc::clone(&self.subsystem));
+                let endpoint = Endpoint::new(Arc::clone(&self.catalog));
                 self.connections.insert(Connection::new(
                     queue,
                     endpoint,
@@ -222,13 +240,13 @@ impl Reactor {
     fn read(&mut self, key: usize) {
         let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let now_unix_ms = u64::try_from(since_epoch.as_millis()).unwrap_or(u64::MAX);
-        while let Some(job) = self.connections[key].read(&mut self.buffers, now_unix_ms) {
-            self.begin(job);
+        while let Some(work) = self.connections[key].read(&mut self.buffers, now_unix_ms) {
+            self.begin(work);
         }
         self.join_line(key);
         self.lend_buffers();
         // The devices start on this connection's commands while the next connection is read.
-        if self.devices.iter().any(|device| device.store_stirred) {
+        if self.devices.iter().any(|device| device.store_stirred || device.lane_stirred) {
             self.poll_devices();
         }
     }
@@ -268,10 +286,10 @@ impl Reactor {
             match connection.wanted_bytes(&self.buffers) {
                 Some(bytes) if !self.buffers.can_lend(bytes) => return,
                 Some(_) => {
-                    let job = connection.lend(&mut self.buffers);
+                    let work = connection.lend(&mut self.buffers);
                     self.line.rotate_left(1);
                     self.schedule(key);
-                    job.into_iter().for_each(|job| self.begin(job));
+                    work.into_iter().for_each(|work| self.begin(work));
                 }
                 None => {
                     connection.in_line = false;
@@ -281,9 +299,39 @@ impl Reactor {
         }
     }
 
-    fn begin(&mut self, job: Job) {
-        self.pacer.note_command(&job.command);
-        self.route(job);
+    fn begin(&mut self, work: Work) {
+        match work {
+            Work::Job(job) => {
+                let is_get = matches!(job.command, ShardCommand::Get { .. });
+                self.pacer.note_command(is_get.then(|| job.command.transfer_bytes()));
+                self.route(job);
+            }
+            Work::Block(io) if io.spans.is_empty() => {
+                self.finish_block(io.tag, io.kind, None, Ok(()))
+            }
+            Work::Block(io) => {
+                let read = io.buffer.as_ref().filter(|_| io.kind == IoKind::Read);
+                self.pacer.note_command(read.map(|buffer| buffer.len()));
+                let device = &mut self.devices[usize::from(Tag::from(io.tag).device)];
+                device.lane.submit_block(io);
+                device.lane_stirred = true;
+            }
+        }
+    }
+
+    fn finish_block(
+        &mut self,
+        tag: u64,
+        kind: IoKind,
+        buffer: Option<Buffer>,
+        result: io::Result<()>,
+    ) {
+        let (tag, buffers) = (Tag::from(tag), &mut self.buffers);
+        let key = usize::from(tag.connection);
+        match self.connections[key].finish_block(tag, kind, buffer, result, buffers) {
+            Some(flush) => self.route(flush),
+            None => self.schedule(key),
+        }
     }
 
     fn route(&mut self, job: Job) {
@@ -300,9 +348,15 @@ impl Reactor {
                 device.store.as_mut().expect("a device's owner has its store").submit(job);
             }
             Stop::Lane => device.lane.submit(job),
+            Stop::Pool if tag.connection == NO_CONNECTION => return,
+            // If nobody listens, the target is stopping.
+            Stop::Submitter if tag.connection == NO_CONNECTION => {
+                return drop(self.errands.send(job.into_result()));
+            }
             Stop::Pool => self.connections[key].release(request, &mut self.buffers),
             Stop::Submitter => {
-                self.connections[key].finish(request, job.into_result(), &mut self.buffers)
+                let result = job.into_result().map_err(Into::into);
+                self.connections[key].finish(request, result, &mut self.buffers);
             }
         }
         match stop {
@@ -328,7 +382,7 @@ impl Reactor {
         let mut worked = false;
         while let Some(store) = &mut self.devices[index].store {
             let job = store.poll();
-            self.subsystem.devices[index].publish(store.usage());
+            self.catalog.devices[index].publish(store.usage());
             let Some(job) = job else { break };
             worked = true;
             self.route(job);
@@ -338,14 +392,22 @@ impl Reactor {
     }
 
     fn poll_lane(&mut self, index: usize) -> bool {
-        let (mut worked, mut verified_bytes) = (false, 0);
-        while let Some(job) = self.devices[index].lane.poll() {
-            if job.next_stop() == Stop::Submitter {
-                verified_bytes += job.command.transfer_bytes();
-            }
+        let (mut worked, mut handled_bytes) = (false, 0);
+        while let Some(finished) = self.devices[index].lane.poll() {
             worked = true;
-            self.route(job);
-            if verified_bytes >= LANE_TURN_BYTES {
+            match finished {
+                Finished::Job(job) => {
+                    if job.next_stop() == Stop::Submitter {
+                        handled_bytes += job.command.transfer_bytes();
+                    }
+                    self.route(job);
+                }
+                Finished::Block { tag, kind, buffer, result } => {
+                    handled_bytes += buffer.as_ref().map_or(0, |buffer| buffer.len());
+                    self.finish_block(tag, kind, buffer, result);
+                }
+            }
+            if handled_bytes >= LANE_TURN_BYTES {
                 self.devices[index].lane_stirred = true;
                 return true;
             }
@@ -364,7 +426,7 @@ impl Reactor {
             }
         }
         for (key, connection) in &mut self.connections {
-            if connection.tick(TICK, self.subsystem.stall_timeout, &mut self.buffers)
+            if connection.tick(TICK, self.catalog.stall_timeout, &mut self.buffers)
                 && !std::mem::replace(&mut connection.scheduled, true)
             {
                 self.scheduled.push_back(key);

@@ -2,15 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use sluicefs_proto::nvme::ShardCommand;
-
 use crate::Poll;
 
 /// About what a sleep and a wake-up add to a command. A longer spin can't pay for itself.
 const SPIN: Duration = Duration::from_micros(80);
 
 /// Beside the transfer of a larger get, or any write's flush, a wake-up is nothing.
-const SMALL_GET_BYTES: u32 = 64 << 10;
+const SMALL_GET_BYTES: usize = 64 << 10;
 
 const MAX_CREDIT: u8 = 8;
 const SPIN_CREDIT: u8 = 4;
@@ -28,9 +26,9 @@ impl Pacer {
         Self { poll, idle_since: None, credit: 0, after_small_get: false }
     }
 
-    pub fn note_command(&mut self, command: &ShardCommand) {
-        self.after_small_get =
-            matches!(*command, ShardCommand::Get { length, .. } if length <= SMALL_GET_BYTES);
+    /// `read_bytes` is its length if it is a get or a read.
+    pub fn note_command(&mut self, read_bytes: Option<usize>) {
+        self.after_small_get = read_bytes.is_some_and(|bytes| bytes <= SMALL_GET_BYTES);
     }
 
     /// Notes that there was work at `now`.
@@ -52,15 +50,13 @@ impl Pacer {
 
 #[cfg(test)]
 mod tests {
-    use sluicefs_proto::shard::ShardId;
-
     use super::*;
 
     /// Whether the pacer spins at the start and at the end of the last of several gaps.
-    fn spins(poll: Poll, length: u32, gap_micros: u64) -> (bool, bool) {
+    fn spins(poll: Poll, length: usize, gap_micros: u64) -> (bool, bool) {
         let (mut pacer, mut now, mut spun) = (Pacer::new(poll), Instant::now(), (false, false));
         for _ in 0..10 {
-            pacer.note_command(&ShardCommand::Get { shard: ShardId::default(), offset: 0, length });
+            pacer.note_command(Some(length));
             let at_first = pacer.should_spin(now);
             now += Duration::from_micros(gap_micros);
             spun = (at_first, pacer.should_spin(now + SPIN));

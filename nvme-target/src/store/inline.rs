@@ -7,7 +7,7 @@ use sluicefs_proto::checksum::trailer_bytes;
 use sluicefs_proto::nvme::ShardCommand;
 use sluicefs_proto::shard::ShardError;
 
-use super::{DeviceUsage, Job, Lane, Reply, Stop, Store};
+use super::{DeviceUsage, Finished, Job, Lane, Reply, Stop, Store};
 use crate::{Drive, Error};
 
 const RETAINED_BUFFER_BYTES: usize = 16 << 20;
@@ -47,7 +47,7 @@ impl InlineStore {
 
     /// Does a little work, and returns an answer if one is ready.
     pub fn poll(&mut self) -> Option<(u64, Result<Reply, ShardError>)> {
-        if let Some(job) = self.lane.poll() {
+        if let Some(Finished::Job(job)) = self.lane.poll() {
             self.route(job);
         }
         if let Some(job) = self.store.poll() {

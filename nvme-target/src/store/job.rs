@@ -4,15 +4,17 @@
 //! | --- | --- |
 //! | put | store: allocate → lane: write → store: commit |
 //! | put of a known id | store: pin → lane: compare, and mend if rotten → store: commit |
+//! | put with no data | store: allocate → lane: zero → store: commit |
 //! | get | store: pin → lane: read and verify; then store: unpin |
-//! | delete, list | store: commit |
+//! | delete, list, flush | store: commit |
 
 use std::io;
 use std::ops::Range;
 
 use sluicefs_fabric::Buffer;
+use sluicefs_proto::id::Generation;
 use sluicefs_proto::nvme::{LIST_BYTES, ShardCommand};
-use sluicefs_proto::shard::ShardError;
+use sluicefs_proto::shard::{ShardError, ShardId};
 
 use super::shard::{self, Shard};
 
@@ -22,6 +24,8 @@ pub(crate) struct Job {
     pub tag: u64,
     pub command: ShardCommand,
     pub(super) buffer: Option<Buffer>,
+    /// A put that has no data, and zeroes its blocks.
+    pub(super) is_reservation: bool,
     /// A put's digest.
     pub(super) digest: u32,
     /// The shard that the job has allocated or pinned.
@@ -43,6 +47,8 @@ pub(crate) enum Stop {
 /// What is to be done next.
 pub(super) enum Step {
     Begin,
+    /// Answer after the next flush of the device. The job's command means nothing.
+    Flush,
     /// Write a new shard.
     Write,
     /// Enter it in the index.
@@ -107,7 +113,7 @@ impl Job {
         if let Some(buffer) = &mut buffer {
             buffer.set_len(Self::buffer_bytes(&command));
         }
-        let mut job = Self { tag, command, buffer, digest: 0, shard: None, step: Step::Begin };
+        let mut job = Self::begin(tag, command, buffer);
         if let ShardCommand::Put { shard, data_bytes, .. } = command {
             match shard::prepare(shard.key(), data_bytes as usize, job.bytes_mut(), wire_crc) {
                 Some(digest) => job.digest = digest,
@@ -117,9 +123,29 @@ impl Job {
         job
     }
 
+    /// Takes `blocks` for a volume, zeroed and with no checksums, as the entry `shard`.
+    pub fn reserve(shard: ShardId, blocks: u32) -> Self {
+        let data_bytes = Shard::data_bytes_for(blocks);
+        let command = ShardCommand::Put { shard, generation: Generation(0), data_bytes };
+        Self { is_reservation: true, ..Self::begin(0, command, None) }
+    }
+
+    /// Makes every finished write durable, and then replies with `data`. It goes through the store
+    /// so that flushes are shared, and so that one that fails, fails the device.
+    pub fn flush(tag: u64, data: Option<Buffer>) -> Self {
+        Self::begin(tag, ShardCommand::List { from: ShardId::default() }, data).then(Step::Flush)
+    }
+
+    fn begin(tag: u64, command: ShardCommand, buffer: Option<Buffer>) -> Self {
+        let (shard, step) = (None, Step::Begin);
+        Self { tag, command, buffer, is_reservation: false, digest: 0, shard, step }
+    }
+
     pub fn next_stop(&self) -> Stop {
         match self.step {
-            Step::Begin | Step::Written(_) | Step::Unpin | Step::Compared(_) => Stop::Store,
+            Step::Begin | Step::Flush | Step::Written(_) | Step::Unpin | Step::Compared(_) => {
+                Stop::Store
+            }
             Step::Write | Step::Read | Step::Compare | Step::Mend => Stop::Lane,
             Step::Release => Stop::Pool,
             Step::Done(_) => Stop::Submitter,
@@ -132,11 +158,7 @@ impl Job {
     }
 
     pub(super) fn key(&self) -> u128 {
-        let (ShardCommand::Put { shard, .. }
-        | ShardCommand::Get { shard, .. }
-        | ShardCommand::Delete { shard, .. }
-        | ShardCommand::List { from: shard }) = self.command;
-        shard.key()
+        self.command.shard().key()
     }
 
     pub(super) fn shard(&self) -> &Shard {

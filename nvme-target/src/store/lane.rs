@@ -1,5 +1,5 @@
 //! The data path of one reactor on one device: it reads, writes and verifies the blocks that the
-//! store has given to a job. It needs no index, so every reactor has its own.
+//! store has given to a job, and carries volumes' I/O. It needs no index, so every reactor has one.
 
 use std::collections::VecDeque;
 use std::io;
@@ -7,19 +7,45 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
 use slab::Slab;
+use sluicefs_fabric::Buffer;
 use sluicefs_proto::nvme::ShardCommand;
 use sluicefs_proto::shard::{ShardError, ShardId};
 
 use super::job::{Comparison, Job, Reply, Step};
 use super::own_buffer;
 use super::shard::stored_bytes;
-use crate::device::{BLOCK_BYTES, Device, Io, IoKind, Queue};
+use crate::device::{BLOCK_BYTES, Device, Io, IoKind, Queue, Span, Spans};
+
+/// Zeros that a device must be sent are written this many blocks at a time.
+const ZERO_BLOCKS: usize = 256;
+
+/// I/O on the blocks of a volume.
+pub(crate) struct BlockIo {
+    /// The submitter's own mark.
+    pub tag: u64,
+    pub kind: IoKind,
+    pub buffer: Option<Buffer>,
+    pub spans: Spans,
+    /// A zeroing that may be left undone if the device has no quick way to do it.
+    pub is_advice: bool,
+}
+
+/// What a lane gives back.
+pub(crate) enum Finished {
+    Job(Job),
+    Block { tag: u64, kind: IoKind, buffer: Option<Buffer>, result: io::Result<()> },
+}
+
+enum Owner {
+    Job(Job),
+    Block { tag: u64, is_advice: bool },
+}
 
 pub(crate) struct Lane {
     name: String,
     queue: Box<dyn Queue>,
-    /// The jobs that have an operation on the device, by its tag.
-    jobs: Slab<Job>,
+    /// Whose each operation on the device is, by its tag.
+    owners: Slab<Owner>,
     /// A comparison needs a second buffer. They are rare, so they take turns, which bounds that
     /// memory with no second wait for the reactor's buffers, and so no deadlock.
     comparing: bool,
@@ -33,12 +59,26 @@ fn wanted(job: &Job) -> Range<usize> {
     offset as usize..offset as usize + length as usize
 }
 
+/// Every piece is written from the same zeros.
+fn write_of_zeros(tag: usize, spans: &Spans) -> Io {
+    let pieces = spans.iter().flat_map(|span| {
+        (0..span.blocks).step_by(ZERO_BLOCKS).map(|done| Span {
+            device_block: span.device_block + done as u64,
+            buffer_block: 0,
+            blocks: ZERO_BLOCKS.min(span.blocks - done),
+        })
+    });
+    let mut zeros = own_buffer(ZERO_BLOCKS * BLOCK_BYTES);
+    zeros.fill(0);
+    Io::transfer(tag, IoKind::Write, zeros, pieces.collect())
+}
+
 impl Lane {
     pub fn new(device: &dyn Device) -> io::Result<Self> {
         Ok(Self {
             name: device.name().to_owned(),
             queue: device.queue()?,
-            jobs: Slab::new(),
+            owners: Slab::new(),
             comparing: false,
             to_compare: VecDeque::new(),
             unpin: None,
@@ -50,13 +90,14 @@ impl Lane {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.jobs.is_empty() && self.unpin.is_none()
+        self.owners.is_empty() && self.unpin.is_none()
     }
 
     /// Takes a job whose next stop is a lane.
     pub fn submit(&mut self, mut job: Job) {
         let shard = job.shard();
         let (kind, spans, buffer) = match job.step {
+            Step::Write if job.is_reservation => (IoKind::Zero, shard.spans(), None),
             Step::Write | Step::Mend => (IoKind::Write, shard.spans(), job.buffer.take()),
             Step::Read => (IoKind::Read, shard.plan(wanted(&job)).spans(shard), job.buffer.take()),
             Step::Compare if self.comparing => return self.to_compare.push_back(job),
@@ -67,35 +108,56 @@ impl Lane {
             }
             _ => panic!("the job's next stop is not a lane"),
         };
-        self.queue.submit(Io { tag: self.jobs.insert(job), kind, buffer, spans });
+        self.queue.submit(Io { tag: self.owners.insert(Owner::Job(job)), kind, buffer, spans });
     }
 
-    /// Returns a job that is ready for its next stop.
-    pub fn poll(&mut self) -> Option<Job> {
+    /// Takes I/O that has at least one span.
+    pub fn submit_block(&mut self, BlockIo { tag, kind, buffer, spans, is_advice }: BlockIo) {
+        let tag = self.owners.insert(Owner::Block { tag, is_advice });
+        self.queue.submit(Io { tag, kind, buffer, spans });
+    }
+
+    /// Returns a job that is ready for its next stop, or a volume's I/O that has ended.
+    pub fn poll(&mut self) -> Option<Finished> {
         if let Some(unpin) = self.unpin.take() {
-            return Some(unpin);
+            return Some(Finished::Job(unpin));
         }
         loop {
-            let (io, result) = self.queue.poll()?;
-            let mut job = self.jobs.remove(io.tag);
-            let buffer = io.buffer.expect("reads and writes have buffers");
+            let (Io { tag, kind, buffer, spans }, mut result) = self.queue.poll()?;
+            let is_unsupported = |error: &io::Error| error.kind() == io::ErrorKind::Unsupported;
+            if kind == IoKind::Zero && result.as_ref().is_err_and(is_unsupported) {
+                if !matches!(self.owners[tag], Owner::Block { is_advice: true, .. }) {
+                    self.queue.submit(write_of_zeros(tag, &spans));
+                    continue;
+                }
+                result = Ok(());
+            }
+            let mut job = match self.owners.remove(tag) {
+                Owner::Block { tag, .. } => {
+                    return Some(Finished::Block { tag, kind, buffer, result });
+                }
+                Owner::Job(job) => job,
+            };
             if let Step::Compare = job.step {
+                let buffer = buffer.expect("a read has a buffer");
                 self.comparing = false;
                 if let Some(next) = self.to_compare.pop_front() {
                     self.submit(next);
                 }
                 match self.compare(&job, result.map(|()| &*buffer)) {
-                    Some(comparison) => return Some(job.then(Step::Compared(comparison))),
+                    Some(comparison) => {
+                        return Some(Finished::Job(job.then(Step::Compared(comparison))));
+                    }
                     None => self.submit(job.then(Step::Mend)),
                 }
                 continue;
             }
-            job.buffer = Some(buffer);
-            return Some(match job.step {
+            job.buffer = buffer.filter(|_| !job.is_reservation);
+            return Some(Finished::Job(match job.step {
                 Step::Write => job.then(Step::Written(result)),
                 Step::Mend => job.then(Step::Compared(Comparison::Mended(result))),
                 _ => self.finish_get(job, result),
-            });
+            }));
         }
     }
 

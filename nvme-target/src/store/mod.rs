@@ -37,7 +37,7 @@ pub use self::job::Reply;
 use self::job::{Comparison, Step};
 pub(crate) use self::job::{Job, Stop};
 use self::journal::{CommitNumber, Journal};
-pub(crate) use self::lane::Lane;
+pub(crate) use self::lane::{BlockIo, Finished, Lane};
 use self::page::Change;
 pub use self::recovery::Recovery;
 use self::shard::Shard;
@@ -91,6 +91,10 @@ fn own_buffer(bytes: usize) -> Buffer {
     BufferPool::new(0).take(bytes)
 }
 
+fn entry((key, Shard { generation, data_bytes, .. }): (u128, Shard)) -> ShardEntry {
+    ShardEntry { id: ShardId::from_key(key), generation, data_bytes }
+}
+
 impl Store {
     fn new(name: &str, index: Index, allocator: Allocator, journal: Journal) -> Self {
         Self {
@@ -120,6 +124,19 @@ impl Store {
             shards: self.index.shards(),
             failed: self.failed,
         }
+    }
+
+    /// The index from `first` on, reserved keys included.
+    pub fn entries_from(&self, first: ShardId) -> impl Iterator<Item = ShardEntry> {
+        self.index.from(first.key()).map(entry)
+    }
+
+    /// The same entries, each with the first block and the length of its parts on the device.
+    pub fn extents_from(&self, first: ShardId) -> impl Iterator<Item = (ShardId, Vec<(u64, u64)>)> {
+        self.index.from(first.key()).map(|(key, shard)| {
+            let parts = shard.extents.as_slice().iter().map(|it| (it.start, it.blocks.into()));
+            (ShardId::from_key(key), parts.collect())
+        })
     }
 
     pub fn readiness(&self) -> Option<BorrowedFd<'_>> {
@@ -212,7 +229,16 @@ impl Store {
             (Step::Begin, ShardCommand::Get { offset, length, .. }) => {
                 self.begin_get(job, offset + length);
             }
-            (Step::Begin, _) if self.failed => self.refuse(job, ShardError::DeviceFailed),
+            (Step::Begin | Step::Flush, _) if self.failed => {
+                self.refuse(job, ShardError::DeviceFailed)
+            }
+            (Step::Flush, _) => {
+                self.journal.want_commit();
+                let data = 0..job.buffer.as_ref().map_or(0, |buffer| buffer.len());
+                self.answer_when_durable(
+                    job.then(Step::Done(Ok(Reply { data, ..Reply::default() }))),
+                );
+            }
             (Step::Begin, ShardCommand::Put { generation, data_bytes, .. }) => {
                 self.begin_put(job, generation, data_bytes);
             }
@@ -234,7 +260,7 @@ impl Store {
 
     fn begin_put(&mut self, mut job: Job, generation: Generation, data_bytes: u32) {
         if let Some(known) = self.index.get(job.key()) {
-            if (known.data_bytes, known.digest) != (data_bytes, job.digest) {
+            if job.is_reservation || (known.data_bytes, known.digest) != (data_bytes, job.digest) {
                 return self.refuse(job, ShardError::Conflict);
             }
             return self.pin(job, known, Step::Compare);
@@ -261,6 +287,11 @@ impl Store {
         let shard = job.shard.take().expect("a put has allocated a shard");
         self.promised_records -= shard.records();
         if written.is_ok() && !self.failed && self.index.get(job.key()).is_none() {
+            if job.is_reservation {
+                // Recovery has no checksum to hold a volume's blocks to.
+                self.record(Change::Keep(job.key(), shard));
+                return self.answer_when_durable(job.succeed());
+            }
             self.record(Change::Put(job.key(), shard));
             self.unsettled = true;
             let buffer = job.buffer.take();
@@ -316,14 +347,10 @@ impl Store {
     }
 
     fn list(&mut self, mut job: Job) {
+        let shards =
+            self.index.from(job.key()).take_while(|(key, _)| *key < ShardId::RESERVED_KEYS);
         self.listing.clear();
-        self.listing.extend(self.index.from(job.key()).take(MAX_LIST_ENTRIES).map(
-            |(key, Shard { generation, data_bytes, .. })| ShardEntry {
-                id: ShardId::from_key(key),
-                generation,
-                data_bytes,
-            },
-        ));
+        self.listing.extend(shards.take(MAX_LIST_ENTRIES).map(entry));
         encode_entries(&self.listing, job.bytes_mut());
         let entries = u32::try_from(self.listing.len()).expect("a listing is short");
         let reply = Reply { data: 0..LIST_BYTES, entries, ..Reply::default() };

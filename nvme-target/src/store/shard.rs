@@ -101,6 +101,13 @@ impl Shard {
         u32::try_from(stored_bytes(data_bytes as usize) / BLOCK_BYTES).expect("fewer than bytes")
     }
 
+    /// A length of data that takes exactly `blocks`, from 1 to 1,024.
+    pub fn data_bytes_for(blocks: u32) -> u32 {
+        let data_bytes = u32::try_from((blocks as usize - 1) * BLOCK_BYTES).unwrap_or(0).max(1);
+        assert_eq!(Self::blocks_for(data_bytes), blocks);
+        data_bytes
+    }
+
     /// How many journal records describe it.
     pub fn records(&self) -> u64 {
         match &self.extents {

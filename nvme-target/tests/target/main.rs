@@ -6,3 +6,4 @@ mod limits;
 mod rig;
 mod shards;
 mod tickets;
+mod volumes;

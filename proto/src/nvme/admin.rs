@@ -5,6 +5,8 @@ use super::{Sqe, Status, admin_opcode};
 
 /// Feature ids.
 pub mod feature {
+    /// Whether writes may be cached until a flush.
+    pub const VOLATILE_WRITE_CACHE: u8 = 0x06;
     /// The numbers of I/O queues: see [`QueueCounts`](super::QueueCounts).
     pub const NUMBER_OF_QUEUES: u8 = 0x07;
     /// Which asynchronous events the host wants.
@@ -31,6 +33,15 @@ pub enum AdminCommand {
     GetFeatures {
         /// One of [`feature`].
         feature: u8,
+    },
+    /// Reads part of a log page.
+    GetLogPage {
+        /// One of [`log_page`](super::log_page).
+        page: u8,
+        /// The first byte.
+        offset: u64,
+        /// How many bytes: a multiple of four, and not zero.
+        bytes: u64,
     },
     /// Restarts the keep-alive timer.
     KeepAlive,
@@ -80,6 +91,14 @@ impl AdminCommand {
                 (admin_opcode::SET_FEATURES, 0, u32::from(save) << 31 | u32::from(feature), value)
             }
             Self::GetFeatures { feature } => (admin_opcode::GET_FEATURES, 0, feature.into(), 0),
+            Self::GetLogPage { page, offset, bytes } => {
+                let [low, high] = halves(((bytes / 4 - 1) & 0xffff_ffff) as u32).map(u32::from);
+                let mut sqe = Sqe::new(admin_opcode::GET_LOG_PAGE, u32::MAX);
+                let (first, second) = ((offset & 0xffff_ffff) as u32, (offset >> 32) as u32);
+                [sqe.cdw10, sqe.cdw11, sqe.cdw12, sqe.cdw13] =
+                    [low << 16 | u32::from(page), high, first, second].map(Into::into);
+                return sqe;
+            }
             Self::KeepAlive => (admin_opcode::KEEP_ALIVE, 0, 0, 0),
             Self::AsyncEventRequest => (admin_opcode::ASYNC_EVENT_REQUEST, 0, 0, 0),
             Self::PresentTicket => (admin_opcode::PRESENT_TICKET, 0, 0, 0),
@@ -111,7 +130,14 @@ impl AdminCommand {
             admin_opcode::KEEP_ALIVE => Self::KeepAlive,
             admin_opcode::ASYNC_EVENT_REQUEST => Self::AsyncEventRequest,
             admin_opcode::PRESENT_TICKET => Self::PresentTicket,
-            admin_opcode::GET_LOG_PAGE => return Err(Status::INVALID_LOG_PAGE),
+            admin_opcode::GET_LOG_PAGE => {
+                let ([_, low], [high, _]) = (halves(sqe.cdw10.get()), halves(sqe.cdw11.get()));
+                Self::GetLogPage {
+                    page: selector,
+                    offset: u64::from(sqe.cdw13.get()) << 32 | u64::from(sqe.cdw12.get()),
+                    bytes: ((u64::from(high) << 16 | u64::from(low)) + 1) * 4,
+                }
+            }
             _ => return Err(Status::INVALID_OPCODE),
         })
     }
@@ -154,6 +180,7 @@ mod tests {
             AdminCommand::Identify(Identify::Descriptors { nsid: 3 }),
             AdminCommand::SetFeatures { feature: 7, value: 0x3_0004, save: true },
             AdminCommand::GetFeatures { feature: 0x0f },
+            AdminCommand::GetLogPage { page: 0x70, offset: 5 << 32 | 1024, bytes: 3 << 20 },
             AdminCommand::KeepAlive,
             AdminCommand::AsyncEventRequest,
             AdminCommand::PresentTicket,

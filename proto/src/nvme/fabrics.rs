@@ -8,6 +8,10 @@ use super::{Completion, FABRICS_OPCODE, Sqe, Status};
 const PROPERTY_SET: u8 = 0x00;
 const CONNECT: u8 = 0x01;
 const PROPERTY_GET: u8 = 0x04;
+const AUTHENTICATION_SEND: u8 = 0x05;
+const AUTHENTICATION_RECEIVE: u8 = 0x06;
+/// Dword 10 of both: the security protocol that fabrics use, and its two fixed parameters.
+const AUTHENTICATION_PROTOCOL: u32 = 0xe901_0100;
 const DISABLE_FLOW_CONTROL: u32 = 1 << 2;
 
 /// The controller id with which an admin queue asks for a new controller.
@@ -29,6 +33,10 @@ pub enum FabricsCommand {
     PropertyGet(Property),
     /// Writes a property.
     PropertySet(Property, u64),
+    /// Carries a message of [`chap`](super::chap), of this length, to the controller.
+    AuthenticationSend(u32),
+    /// Fetches the controller's next message into a buffer of this length.
+    AuthenticationReceive(u32),
 }
 
 /// The arguments of Connect.
@@ -42,6 +50,11 @@ pub struct Connect {
     pub disable_flow_control: bool,
     /// For an admin queue, how long the controller outlives a silent host. Zero is for ever.
     pub keep_alive_ms: u32,
+}
+
+impl Connect {
+    /// Set in Connect's result if the queue must authenticate before anything else.
+    pub const MUST_AUTHENTICATE: u64 = 1 << 17;
 }
 
 /// The controller properties that a host needs.
@@ -90,6 +103,12 @@ impl FabricsCommand {
                 let (low, high) = ((value & 0xffff_ffff) as u32, (value >> 32) as u32);
                 (PROPERTY_SET, [property.size_code(), property as u32, low, high])
             }
+            Self::AuthenticationSend(bytes) => {
+                (AUTHENTICATION_SEND, [AUTHENTICATION_PROTOCOL, bytes, 0, 0])
+            }
+            Self::AuthenticationReceive(bytes) => {
+                (AUTHENTICATION_RECEIVE, [AUTHENTICATION_PROTOCOL, bytes, 0, 0])
+            }
         };
         let mut sqe = Sqe::new(FABRICS_OPCODE, kind.into());
         [sqe.cdw10, sqe.cdw11, sqe.cdw12, sqe.cdw13] = dwords.map(Into::into);
@@ -117,6 +136,13 @@ impl FabricsCommand {
                 let value = u64::from(sqe.cdw13.get()) << 32 | u64::from(sqe.cdw12.get());
                 Ok(Self::PropertySet(Property::decode(sqe)?, value))
             }
+            Some(AUTHENTICATION_SEND | AUTHENTICATION_RECEIVE)
+                if sqe.cdw10.get() >> 8 != AUTHENTICATION_PROTOCOL >> 8 =>
+            {
+                Err(Status::INVALID_FIELD)
+            }
+            Some(AUTHENTICATION_SEND) => Ok(Self::AuthenticationSend(sqe.cdw11.get())),
+            Some(AUTHENTICATION_RECEIVE) => Ok(Self::AuthenticationReceive(sqe.cdw11.get())),
             _ => Err(Status::INVALID_OPCODE),
         }
     }

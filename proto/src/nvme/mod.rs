@@ -1,8 +1,9 @@
 //! NVMe and NVMe-oF structures, NVMe/TCP's PDUs, and the vendor commands that carry shards.
 //!
-//! A command is an [`Sqe`]. [`FabricsCommand`], [`AdminCommand`] and [`ShardCommand`] each encode
-//! into one, and decode from one or give the [`Status`] that refuses it. Structures that travel
-//! are `zerocopy` types with no alignment, so they are read from and written to bytes in place.
+//! A command is an [`Sqe`]. [`FabricsCommand`], [`AdminCommand`], [`BlockCommand`] and
+//! [`ShardCommand`] each encode into one, and decode from one or give the [`Status`] that refuses
+//! it. Structures that travel are `zerocopy` types with no alignment, so they are read from and
+//! written to bytes in place.
 
 /// Declares a structure that travels, with its size and each field's offset as the specification
 /// tabulates them. The compiler checks both.
@@ -29,14 +30,18 @@ macro_rules! wire_struct {
 }
 
 mod admin;
+mod block;
+pub mod chap;
 mod command;
 mod fabrics;
 mod identify;
+mod log;
 mod status;
 pub mod tcp;
 mod vendor;
 
 pub use admin::{AdminCommand, Identify, QueueCounts, feature};
+pub use block::{BlockCommand, BlockRange, Blocks, MAX_COMMAND_BLOCKS, nvm_opcode};
 pub use command::{Completion, Cqe, Direction, FABRICS_OPCODE, Sgl, Sqe, admin_opcode};
 pub use fabrics::{
     ADMIN_IN_CAPSULE_BYTES, ADMIN_QUEUE_ENTRIES, Capabilities, Configuration, Connect, ConnectData,
@@ -46,6 +51,9 @@ pub use fabrics::{
 pub use identify::{
     DescriptorList, IDENTIFY_BYTES, IdentifyController, IdentifyNamespace, LbaFormat,
     NamespaceList, ascii_field,
+};
+pub use log::{
+    DISCOVERY_NQN, DiscoveryEntry, DiscoveryHeader, HealthLog, Port, Transport, log_page,
 };
 pub use status::Status;
 pub use vendor::{

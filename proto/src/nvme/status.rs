@@ -49,6 +49,7 @@ statuses! {
     CONNECT_CONTROLLER_BUSY = 0x181, "connect: controller busy";
     CONNECT_INVALID_PARAMETERS = 0x182, "connect: invalid parameters";
     CONNECT_INVALID_HOST = 0x184, "connect: invalid host";
+    AUTHENTICATION_REQUIRED = 0x191, "authentication required";
     SHARD_NOT_FOUND = 0x1c0, "no such shard (vendor specific)";
     SHARD_CONFLICT = 0x1c1, "the shard holds other bytes (vendor specific)";
     WRITE_FAULT = 0x280, "write fault";

@@ -100,6 +100,15 @@ impl ShardCommand {
         }
     }
 
+    /// The shard that it names, or lists from.
+    pub fn shard(&self) -> ShardId {
+        let (Self::Put { shard, .. }
+        | Self::Get { shard, .. }
+        | Self::Delete { shard, .. }
+        | Self::List { from: shard }) = *self;
+        shard
+    }
+
     /// Whether some shard could have the length or hold the range.
     pub fn is_valid(&self) -> bool {
         let (offset, length) = match *self {

@@ -119,7 +119,11 @@ fn a_get_keeps_its_blocks_from_reuse_until_it_has_read_them() {
     };
     let mut finish = |store: &mut Store, job| {
         let (mut next, mut answer) = (Some(job), None);
-        while let Some(job) = next.take().or_else(|| lane.poll()).or_else(|| store.poll()) {
+        let moved = |lane: &mut Lane| match lane.poll()? {
+            crate::store::Finished::Job(job) => Some(job),
+            crate::store::Finished::Block { .. } => panic!("no volume has I/O"),
+        };
+        while let Some(job) = next.take().or_else(|| moved(&mut lane)).or_else(|| store.poll()) {
             match Job::next_stop(&job) {
                 Stop::Store => store.submit(job),
                 Stop::Lane => lane.submit(job),

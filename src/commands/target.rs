@@ -1,0 +1,142 @@
+//! `sluicefs target`: volumes and objects, with no cluster.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use anyhow::{Context, Result, bail};
+use signal_hook::iterator::Signals;
+use sluicefs_proto::message::{Access, Volume};
+use sluicefs_proto::ticket::TicketKey;
+use sluicefs_target::{Drive, Error, FormatOptions, Poll, Target, TargetConfig};
+
+use crate::config::{self, AccessFlags, Address, PollMode, Size};
+use crate::process::{self, STOP_SIGNALS};
+use crate::text::size;
+
+/// Marks a device as belonging to no cluster.
+const NO_CLUSTER: u128 = 0;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Serve NVMe/TCP here
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:4420")]
+    listen: Address,
+    /// A block device or a file, which is formatted if it is blank; may be repeated
+    #[arg(long = "device", value_name = "PATH", required_unless_present = "memory")]
+    devices: Vec<PathBuf>,
+    /// Make each device that is missing as a sparse file of this size
+    #[arg(long, value_name = "SIZE")]
+    device_size: Option<Size>,
+    /// Erase devices that hold something other than a target's store
+    #[arg(long)]
+    force: bool,
+    /// Use this much RAM as a device. What it holds is lost when the target stops
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Size>,
+    /// Make this volume unless it exists, and give it the hosts and secrets below; may be repeated
+    #[arg(long = "volume", value_name = "NAME=SIZE")]
+    volumes: Vec<Wanted>,
+    #[command(flatten)]
+    access: AccessFlags,
+    /// First free this volume, whose data is lost; may be repeated
+    #[arg(long = "delete-volume", value_name = "NAME")]
+    deletions: Vec<String>,
+    /// Serve objects to programs that know the secret in this file
+    #[arg(long, value_name = "FILE")]
+    object_secret: Option<PathBuf>,
+    /// Run a reactor on each of these cores [default: one reactor, on any]
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    cores: Vec<usize>,
+    /// Whether idle reactors sleep
+    #[arg(long, default_value = "adaptive")]
+    poll: PollMode,
+}
+
+#[derive(Clone)]
+struct Wanted {
+    name: String,
+    size: Size,
+}
+
+impl FromStr for Wanted {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (name, size) = text.split_once('=').ok_or("write NAME=SIZE, such as scratch=10GiB")?;
+        let (name, size) = (name.trim().to_owned(), size.parse::<Size>()?);
+        Volume { name: name.clone(), size_bytes: size.0, ..Volume::default() }.check()?;
+        Ok(Self { name, size })
+    }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let access = if args.volumes.is_empty() { Access::default() } else { args.access.read()? };
+    let mut secret = vec![0; 32];
+    match &args.object_secret {
+        Some(path) => secret = config::read_secret(path)?,
+        None => getrandom::fill(&mut secret)?,
+    }
+    let mut signals = Signals::new(STOP_SIGNALS)?;
+    process::start_logging()?;
+    process::raise_open_file_limit();
+
+    let create_bytes = args.device_size.map(|size| size.0);
+    let format = FormatOptions { cluster: NO_CLUSTER, create_bytes, force: args.force };
+    let drives = args.devices.iter().map(|path| open(path, &format));
+    let in_memory = args.memory.map(|size| Drive::memory(size.saturating_usize()));
+    let config = TargetConfig {
+        reactors: args.cores.len().max(1),
+        cores: args.cores,
+        poll: Poll::from(args.poll),
+        ..TargetConfig::new(args.listen.0, TicketKey::derive(&secret))
+    };
+    let target = Target::start(config, drives.chain(in_memory).collect::<Result<_, _>>()?)?;
+    for name in &args.deletions {
+        match target.volumes().iter().find(|served| served.volume.name == *name) {
+            Some(served) => target.delete_volume(served.volume.id)?,
+            None => bail!("there is no volume named {name:?}; leave out --delete-volume"),
+        }
+    }
+    args.volumes.into_iter().try_for_each(|wanted| provide(&target, wanted, access.clone()))?;
+    announce(&target)?;
+    signals.forever().next();
+    Ok(())
+}
+
+fn open(path: &Path, format: &FormatOptions) -> Result<Drive, Error> {
+    use Error::{Blank, Missing, NoSuperblock, Occupied, OtherCluster, Shrunk};
+    match Drive::open(path, NO_CLUSTER) {
+        Err(Missing { .. } | Blank { .. }) => Drive::format(path, format),
+        Err(Occupied { .. } | OtherCluster { .. } | NoSuperblock { .. } | Shrunk { .. })
+            if format.force =>
+        {
+            Drive::format(path, format)
+        }
+        opened => opened,
+    }
+}
+
+fn provide(target: &Target, Wanted { name, size }: Wanted, access: Access) -> Result<()> {
+    let (id, device) = match target.volumes().iter().find(|served| served.volume.name == name) {
+        Some(served) => (served.volume.id, served.device),
+        None => {
+            let working = target.usage().into_iter().filter(|usage| !usage.failed);
+            let roomiest = working.max_by_key(|usage| usage.capacity_bytes - usage.used_bytes);
+            (getrandom::u64()?, roomiest.context("every device has failed; see the log")?.id)
+        }
+    };
+    Ok(target.put_volume(device, &Volume { id, name, size_bytes: size.0, access: Some(access) })?)
+}
+
+fn announce(target: &Target) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    for usage in target.usage() {
+        let free = size(usage.capacity_bytes - usage.used_bytes);
+        writeln!(out, "device {} has {free} free", usage.id)?;
+    }
+    for served in target.volumes() {
+        writeln!(out, "volume {} is {}", served.volume.name, served.volume.nqn())?;
+    }
+    writeln!(out, "ready: serving NVMe/TCP on {}", target.local_addr())
+}
