@@ -81,7 +81,7 @@ check_admin() {
     nvme id-ctrl "$controller" | grep -E '^mn +: SluiceFS volume' >/dev/null
     nvme id-ns "$disk" | grep -E '^nsze +: 0x14000' >/dev/null
     nvme smart-log "$controller" | grep -E '^host_write_commands\s+: [1-9]' >/dev/null
-    nvme effects-log "$controller" | grep -F 'Write Zeroes' >/dev/null
+    nvme effects-log "$controller" --csi 0 | grep -F 'Write Zeroes' >/dev/null
     nvme fw-log "$controller" | grep -F "$(sluicefs --version | cut -d' ' -f2)" >/dev/null
     nvme error-log "$controller" >/dev/null
     nvme get-feature "$controller" --feature-id 6 | grep -E 'value:(0x)?0*1$' >/dev/null
