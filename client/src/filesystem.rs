@@ -17,7 +17,7 @@ use sluicefs_proto::message::{
 
 use crate::cluster::Cluster;
 use crate::error::{Error, Result, malformed};
-use crate::file::{BlockCache, File, Losses, OpenOptions, OpenTable, WriteMemory};
+use crate::file::{BlockCache, File, Held, Losses, OpenOptions, OpenTable, WriteMemory};
 use crate::session::{RENEW_INTERVAL, Session};
 use crate::stripe::StripeIo;
 
@@ -223,6 +223,18 @@ impl Filesystem {
                 return Ok(found);
             }
         }
+    }
+
+    /// Holds a directory, with no call to the cluster.
+    pub fn hold(&self, id: InodeId) -> Result<Held> {
+        self.0.files.register(id).map(|_inode| Held { _inode })
+    }
+
+    /// For a caller that caches the bytes of files that it opens from now on: `changed` is called
+    /// whenever this client learns that one's bytes may not be what it has read and written. It is
+    /// called with locks held, so it must only take note.
+    pub fn watch_open_files(&self, changed: impl Fn(InodeId) + Send + Sync + 'static) {
+        self.0.files.watch(Arc::new(changed));
     }
 
     /// Opens an existing file.

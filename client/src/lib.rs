@@ -30,7 +30,7 @@ pub use sluicefs_proto::message::{Caller, Inode, Listing, NewTime, SetAttributes
 pub use self::cluster::Cluster;
 pub use self::environment::{Clock, Environment, LinkError, Metadata, Shards};
 pub use self::error::{Error, Result};
-pub use self::file::{Data, File, OpenOptions, Position};
+pub use self::file::{Data, File, Held, OpenOptions, Position};
 pub use self::filesystem::{Filesystem, Space};
 pub use self::options::{Access, Credential, Options};
 pub use self::stripe::{Placement, StripeIo};

@@ -4,16 +4,16 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use fuser::{Errno, FileHandle, FopenFlags};
-use sluicefs_client::File;
+use sluicefs_client::{File, Held};
 
 use crate::page_cache::{Mode, PageCache};
 
 pub struct Handles {
     last: u64,
     files: HashMap<u64, (Arc<File>, Mode)>,
-    /// The last cursor that each directory had when its listing began. Stopping there ends a
-    /// listing whose reader keeps adding entries.
-    listings: HashMap<u64, u64>,
+    /// Each with the last cursor that it had when its listing began. Stopping there ends a listing
+    /// whose reader keeps adding entries.
+    directories: HashMap<u64, (Held, Option<u64>)>,
     pub page_cache: PageCache,
 }
 
@@ -22,12 +22,12 @@ impl Handles {
         Self {
             last: 0,
             files: HashMap::new(),
-            listings: HashMap::new(),
+            directories: HashMap::new(),
             page_cache: PageCache::new(),
         }
     }
 
-    pub fn issue(&mut self) -> FileHandle {
+    fn issue(&mut self) -> FileHandle {
         self.last += 1;
         FileHandle(self.last)
     }
@@ -44,22 +44,32 @@ impl Handles {
         Ok(Arc::clone(file))
     }
 
+    /// Whether the handle is direct while others of its inode use the page cache.
+    pub fn bypasses_readers(&self, handle: FileHandle) -> bool {
+        let open = self.files.get(&handle.0);
+        open.is_some_and(|(file, mode)| mode.direct && self.page_cache.is_in_use(file.id().0))
+    }
+
     pub fn remove_file(&mut self, handle: FileHandle) -> Option<Arc<File>> {
         let (file, mode) = self.files.remove(&handle.0)?;
         self.page_cache.release(file.id().0, mode);
         Some(file)
     }
 
+    pub fn add_directory(&mut self, directory: Held) -> FileHandle {
+        let handle = self.issue();
+        self.directories.insert(handle.0, (directory, None));
+        handle
+    }
+
     /// Where a listing ends, given where the directory ends now.
     pub fn listing_end(&mut self, handle: FileHandle, offset: u64, last_cursor: u64) -> u64 {
-        let end = self.listings.entry(handle.0).or_insert(last_cursor);
-        if offset == 0 {
-            *end = last_cursor;
-        }
-        *end
+        let Some((_, end)) = self.directories.get_mut(&handle.0) else { return last_cursor };
+        end.take_if(|_| offset == 0);
+        *end.get_or_insert(last_cursor)
     }
 
     pub fn remove_directory(&mut self, handle: FileHandle) {
-        self.listings.remove(&handle.0);
+        self.directories.remove(&handle.0);
     }
 }

@@ -6,13 +6,15 @@
 //!
 //! The kernel is told to cache no name and no attribute, which makes mounts coherent with each
 //! other. It keeps a file's pages from one open to the next only if the file is unchanged
-//! (`page_cache`). Node ids are inode numbers and directory offsets are the cluster's cursors, so
-//! neither depends on this process.
+//! (`page_cache`), and drops them when the client learns of another's write (`invalidation`). Node
+//! ids are inode numbers and directory offsets are the cluster's cursors, so neither depends on this
+//! process.
 
 mod attributes;
 mod caller;
 mod dispatch;
 mod handles;
+mod invalidation;
 mod operations;
 mod page_cache;
 
@@ -83,11 +85,19 @@ impl Mount {
             MountOption::NoDev,
             MountOption::NoSuid,
         ];
+        if is_root() {
+            // fuser passes the subtype on only when it mounts through the helper.
+            config.mount_options.push(MountOption::CUSTOM(format!("subtype={SUBTYPE}")));
+        }
         let refused = |error: io::Error| Error::Refused {
             path: path.into(),
             cause: error.to_string().split_whitespace().collect::<Vec<_>>().join(" "),
         };
-        Session::new(Operations::new(filesystem), path, &config).map(Self).map_err(refused)
+        let (invalidator, orders) = invalidation::channel();
+        let operations = Operations::new(filesystem, invalidator);
+        let session = Session::new(operations, path, &config).map_err(refused)?;
+        orders.carry_out(session.notifier()).map_err(refused)?;
+        Ok(Self(session))
     }
 
     /// Serves requests until the mount is gone.

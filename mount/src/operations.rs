@@ -13,6 +13,7 @@ use fuser::{
     ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, Request, RequestId,
     TimeOrNow, WriteFlags,
 };
+use futures::future::OptionFuture;
 use parking_lot::Mutex;
 use sluicefs_client::{Error, Filesystem, Inode, InodeId, Listing, Position, SetAttributes};
 use sluicefs_proto::limits::MAX_NAME_BYTES;
@@ -22,6 +23,7 @@ use crate::attributes::{file_attr, kind, new_time, open_options};
 use crate::caller::Process;
 use crate::dispatch::{Dispatcher, errno};
 use crate::handles::Handles;
+use crate::invalidation::Invalidator;
 
 /// Another mount may change any name or attribute at any moment.
 const TTL: Duration = Duration::ZERO;
@@ -38,6 +40,7 @@ pub struct Operations {
     filesystem: Filesystem,
     dispatcher: Dispatcher,
     handles: Arc<Mutex<Handles>>,
+    invalidator: Invalidator,
 }
 
 /// Builds the future of `$call`, made in the name of the request's process. `$owned` are cloned
@@ -97,9 +100,11 @@ fn send_listing(mut reply: ReplyDirectory, listing: &Listing, offset: u64, end: 
 }
 
 impl Operations {
-    pub fn new(filesystem: Filesystem) -> Self {
+    pub fn new(filesystem: Filesystem, invalidator: Invalidator) -> Self {
         let dispatcher = Dispatcher::new(Arc::clone(&filesystem.cluster().environment().clock));
-        Self { filesystem, dispatcher, handles: Arc::new(Mutex::new(Handles::new())) }
+        let watching = invalidator.clone();
+        filesystem.watch_open_files(move |inode| drop(watching.drop_pages(INodeNo(inode.0), 0)));
+        Self { filesystem, dispatcher, handles: Arc::new(Mutex::new(Handles::new())), invalidator }
     }
 
     /// FLUSH comes for every close of a writable handle, and so makes `close` durable.
@@ -190,6 +195,27 @@ impl fuser::Filesystem for Operations {
                 Err(errno) => reply.error(errno),
             },
         );
+    }
+
+    fn mknod(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _umask: u32,
+        _device: u32,
+        _: Owner,
+        reply: ReplyEntry,
+    ) {
+        if mode & libc::S_IFMT != libc::S_IFREG {
+            return reply.error(Errno::EPERM);
+        }
+        let options = open_options(libc::O_RDONLY | libc::O_EXCL);
+        let call = as_caller!(self, request, |fs, caller, name| async {
+            Ok(fs.create_file(&caller, id(parent), &name, mode, options).await?.attributes())
+        });
+        self.dispatcher.run(request, call, entry(reply));
     }
 
     fn mkdir(
@@ -327,7 +353,7 @@ impl fuser::Filesystem for Operations {
     fn write(
         &self,
         request: &Request,
-        _: INodeNo,
+        node: INodeNo,
         handle: FileHandle,
         offset: u64,
         data: &[u8],
@@ -343,9 +369,16 @@ impl fuser::Filesystem for Operations {
         let file = self.handles.lock().file(handle);
         let started =
             file.and_then(|file| file.start_write(position, data).map(|()| file).map_err(errno));
-        let call = match started {
-            Ok(file) => async move { file.wait_for_room().await },
+        let file = match started {
+            Ok(file) => file,
             Err(errno) => return reply.error(errno),
+        };
+        // On our answer the kernel moves the file's end, past zeros in any page that it has cached.
+        let exposes_zeros = appends && self.handles.lock().bypasses_readers(handle);
+        let dropped = exposes_zeros.then(|| self.invalidator.drop_pages(node, offset));
+        let call = async move {
+            OptionFuture::from(dropped).await;
+            file.wait_for_room().await
         };
         let written = u32::try_from(data.len()).expect("a request's length is 32 bits");
         self.dispatcher.run(request, call, move |result| match result {
@@ -385,9 +418,11 @@ impl fuser::Filesystem for Operations {
         reply.ok();
     }
 
-    fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        let handle = self.handles.lock().issue();
-        reply.opened(handle, FopenFlags::empty());
+    fn opendir(&self, _: &Request, node: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        match self.filesystem.hold(id(node)) {
+            Ok(held) => reply.opened(self.handles.lock().add_directory(held), FopenFlags::empty()),
+            Err(error) => reply.error(errno(error)),
+        }
     }
 
     fn readdir(

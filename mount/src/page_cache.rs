@@ -11,7 +11,7 @@ const STREAMED_FILE_BYTES: u64 = 32 << 20;
 /// How one handle was opened.
 #[derive(Clone, Copy, Debug)]
 pub struct Mode {
-    direct: bool,
+    pub direct: bool,
     writes: bool,
     keeps_pages: bool,
     data_version: u64,
@@ -46,14 +46,20 @@ impl PageCache {
         Self { allows_direct: false, inodes: HashMap::new() }
     }
 
+    /// Whether some handle reads the inode through the cache.
+    pub fn is_in_use(&self, inode: u64) -> bool {
+        self.inodes.get(&inode).is_some_and(|pages| pages.cached_handles > 0)
+    }
+
     /// A direct write can race with a cached read of the same page and leave that page stale, so
-    /// an inode never has both kinds of handle at once.
+    /// an inode seldom has both kinds of handle. An appender is always direct, since the kernel
+    /// would cache its bytes at an offset that is only a guess.
     pub fn open(&mut self, inode: &Inode, flags: i32) -> Mode {
         let pages = self.inodes.entry(inode.id).or_default();
         let access = flags & libc::O_ACCMODE;
         let writes = access != libc::O_RDONLY;
         let wants_direct = if writes {
-            (access == libc::O_WRONLY || flags & libc::O_APPEND != 0) && pages.cached_handles == 0
+            flags & libc::O_APPEND != 0 || access == libc::O_WRONLY && pages.cached_handles == 0
         } else {
             inode.size >= STREAMED_FILE_BYTES
         };

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::time::{Duration, UNIX_EPOCH};
 
+use rustix::fs::{CWD, FileType, Mode, mknodat};
+use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 use crate::machine;
@@ -44,6 +46,10 @@ fn names_and_attributes_are_never_stale() {
     fs::set_permissions(rig.path("a/link"), fs::Permissions::from_mode(0o604)).unwrap();
     let seen = fs::metadata(rig.path("b/link")).unwrap();
     assert_eq!((seen.mode(), seen.len(), seen.modified().unwrap()), (0o100_604, 5, time));
+
+    let make = |kind| mknodat(CWD, rig.path("a/node"), kind, Mode::RUSR, 0);
+    assert_eq!([make(FileType::Fifo), make(FileType::RegularFile)], [Err(Errno::PERM), Ok(())]);
+    assert!(rig.path("b/node").is_file());
 
     let not_empty = fs::remove_dir(rig.path("b/folder")).unwrap_err();
     assert_eq!(not_empty.kind(), ErrorKind::DirectoryNotEmpty);
@@ -111,12 +117,58 @@ fn neighbouring_bytes_and_appends_from_both_mounts_are_all_kept() {
 }
 
 #[test]
+fn a_handle_that_writes_past_the_other_mounts_bytes_comes_to_read_them() {
+    let Some(rig) = mounted() else { return };
+    let open = |name| {
+        File::options().read(true).write(true).create(true).truncate(false).open(rig.path(name))
+    };
+    let (a, b) = (open("a/file").unwrap(), open("b/file").unwrap());
+    let mut found = [0; 9];
+    for (file, at, bytes) in [(&a, 0, b"AAA"), (&b, 3, b"BBB"), (&a, 6, b"CCC")] {
+        file.write_all_at(bytes, at).and_then(|()| file.sync_all()).unwrap();
+        a.read_exact_at(&mut found[..3], 0).unwrap();
+    }
+    wait_for("the gap to fill", || {
+        a.read_exact_at(&mut found, 0).unwrap();
+        (found == *b"AAABBBCCC").then_some(())
+    });
+}
+
+#[test]
+fn a_reader_that_follows_a_log_beside_its_appenders_gets_exactly_the_log() {
+    let Some(rig) = mounted() else { return };
+    fs::write(rig.path("a/log"), "").unwrap();
+    let (mut reader, mut followed) = (File::open(rig.path("a/log")).unwrap(), Vec::new());
+    std::thread::scope(|scope| {
+        let appenders = ["a", "b"].map(|mount| {
+            let mut log = File::options().append(true).open(rig.path(mount).join("log")).unwrap();
+            scope.spawn(move || {
+                for turn in 0..200 {
+                    log.write_all(format!("{mount} {turn}\n").as_bytes()).unwrap();
+                    if turn % 3 == 0 {
+                        log.sync_all().unwrap();
+                    }
+                }
+            })
+        });
+        while !appenders.iter().all(|appender| appender.is_finished()) {
+            reader.read_to_end(&mut followed).unwrap();
+        }
+    });
+    reader.read_to_end(&mut followed).unwrap();
+    assert_eq!(String::from_utf8(followed).unwrap(), rig.text("b/log"));
+}
+
+#[test]
 fn an_open_file_outlives_its_name_on_the_other_mount() {
     let Some(rig) = mounted() else { return };
     let data = pattern(1, 3 * MIB);
     fs::write(rig.path("a/held"), &data).unwrap();
     let held = File::open(rig.path("b/held")).unwrap();
     fs::remove_file(rig.path("a/held")).unwrap();
+    fs::create_dir(rig.path("a/folder")).unwrap();
+    let folder = File::open(rig.path("b/folder")).unwrap();
+    fs::remove_dir(rig.path("a/folder")).unwrap();
 
     // Once a file that was deleted later has been freed, the held one has had its chance to be.
     let used = || rig.status()["used_bytes"].as_u64().unwrap();
@@ -128,6 +180,7 @@ fn an_open_file_outlives_its_name_on_the_other_mount() {
     let mut found = vec![0; data.len()];
     held.read_exact_at(&mut found, 0).unwrap();
     assert_same(&found, &data);
+    assert_eq!(folder.metadata().unwrap().nlink(), 0);
     drop(held);
     wait_for("the held file to be freed", || (used() == 0).then_some(()));
 }

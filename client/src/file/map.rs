@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sluicefs_proto::id::StripeId;
+use sluicefs_proto::id::{InodeId, StripeId};
 use sluicefs_proto::limits::MAX_STRIPE_CHUNKS;
 use sluicefs_proto::message::{Extent, FileMap, Inode, Stripe};
 use sluicefs_proto::shard::MAX_SHARD_BYTES;
@@ -17,8 +17,12 @@ use crate::stripe::Span;
 pub const BLOCK_BYTES: u32 = 1 << 20;
 const MAX_PAGES: usize = 256;
 
+/// Is told of an open file whose bytes have changed in a way that this client did not foresee.
+pub type Watcher = Arc<dyn Fn(InodeId) + Send + Sync>;
+
 #[derive(Default)]
 pub struct ExtentMap {
+    pub watcher: Option<Watcher>,
     inode: Inode,
     /// When the last call that vouched for this version was made.
     confirmed: Option<Duration>,
@@ -52,6 +56,24 @@ impl ExtentMap {
     }
 
     pub fn learn(&mut self, inode: &Inode) {
+        if let Some(watcher) = &self.watcher
+            && (1..inode.data_version).contains(&self.inode.data_version)
+        {
+            watcher(InodeId(inode.id));
+        }
+        self.adopt(inode);
+    }
+
+    /// Takes the outcome of this client's own writes at offsets that it chose.
+    pub fn learn_own(&mut self, inode: &Inode) {
+        if inode.previous_data_version == self.inode.data_version {
+            self.adopt(inode);
+        } else {
+            self.learn(inode);
+        }
+    }
+
+    fn adopt(&mut self, inode: &Inode) {
         if inode.data_version > self.inode.data_version {
             self.pages.clear();
         }

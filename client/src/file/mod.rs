@@ -65,6 +65,11 @@ pub struct File {
     stream: Mutex<Stream>,
 }
 
+/// Keeps a directory from being freed, as an open file is kept, so that `stat` works after its removal.
+pub struct Held {
+    pub(crate) _inode: Arc<OpenInode>,
+}
+
 impl File {
     pub(crate) async fn open(
         client: &Arc<Client>,

@@ -9,7 +9,7 @@ use sluicefs_proto::id::InodeId;
 use sluicefs_proto::limits::MAX_OPEN_INODES;
 use sluicefs_proto::message::Inode;
 
-use super::map::ExtentMap;
+use super::map::{ExtentMap, Watcher};
 use super::write::WriteBehind;
 use crate::error::{Error, Result};
 
@@ -21,6 +21,7 @@ struct Table {
     open: BTreeMap<InodeId, Weak<OpenInode>>,
     /// The group may free orphans up to this log index that were not open when it was reached.
     passed: u64,
+    watcher: Option<Watcher>,
 }
 
 pub struct OpenInode {
@@ -47,15 +48,21 @@ impl OpenTable {
         if table.open.len() >= MAX_OPEN_INODES {
             return Err(Error::TooManyOpen);
         }
+        let mut state = State::default();
+        state.map.watcher.clone_from(&table.watcher);
         let open = Arc::new(OpenInode {
             id,
-            state: Mutex::default(),
+            state: Mutex::new(state),
             settled: Event::new(),
             table: Arc::clone(self),
             passed_before: table.passed,
         });
         table.open.insert(id, Arc::downgrade(&open));
         Ok(open)
+    }
+
+    pub fn watch(&self, watcher: Watcher) {
+        self.0.lock().watcher = Some(watcher);
     }
 
     pub fn get(&self, id: InodeId) -> Option<Arc<OpenInode>> {

@@ -80,7 +80,7 @@ fn check_writes(
 
 pub fn mark_written(edit: &Edit, caller: &Caller, inode: &mut Inode, mtime_ns: i64) {
     inode.mtime_ns = mtime_ns;
-    inode.data_version = edit.index;
+    inode.previous_data_version = std::mem::replace(&mut inode.data_version, edit.index);
     if !access::is_root(caller) {
         inode.mode = access::without_privileges(inode.mode);
     }

@@ -54,7 +54,11 @@ pub async fn carry(
     let mut state = inode.state.lock();
     match committed {
         Ok(attributes) => {
-            state.map.learn(&attributes);
+            if state.writes.has_appends() {
+                state.map.learn(&attributes);
+            } else {
+                state.map.learn_own(&attributes);
+            }
             state.writes.committed(number);
         }
         Err(error) => {
