@@ -96,7 +96,8 @@ impl Group {
         let (apply, founders, watch, service): (Apply, _, _, Box<dyn Service>) = match role {
             Role::Cluster { founders } => {
                 let watch = Some(cluster::Watch::new(node));
-                (cluster::apply, founders, watch, Box::<cluster::ClusterService>::default())
+                let service = cluster::ClusterService::new(Arc::clone(&addresses));
+                (cluster::apply, founders, watch, Box::new(service))
             }
             Role::Filesystem { record, ticket_key } => {
                 // Nobody watches a follower's state, so it may learn of commits a heartbeat late.

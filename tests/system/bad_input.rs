@@ -38,6 +38,7 @@ fn a_running_cluster_refuses_what_makes_no_sense_and_goes_on() {
         (&["cat", "default:/"], &["default:/", "directory"]),
         (&["cp", "missing", "default:/"], &["missing", "No such file"]),
         (&["cp", "default:/file", "default:/no/folder"], &["default:/no/folder", "not exist"]),
+        (&["cp", "d/node1/pid", "d/node2/pid", "default:/"], &["two sources", "pid"]),
         (&["dev", "--dir", "d"], &["dev.pid", "still running"]),
         (&["node", "--config", "d/node1/node.toml"], &["pid", "still running"]),
     ] {

@@ -36,6 +36,8 @@ fn however_dev_ends_it_leaves_no_process_and_no_mount() {
     for how in [Signal::INT, Signal::TERM, Signal::KILL] {
         rig.start_with(rig.command(&["dev", "--dir", "d"]));
         assert!(is_mounted(&rig.path("d/mnt")));
+        let listed = format!("{} fuse.sluicefs ", rig.path("d/mnt").display());
+        assert!(fs::read_to_string("/proc/mounts").unwrap().contains(&listed));
         let started = children(rig.dev_pid());
         assert_eq!(started.len(), 4);
         assert_eq!(rig.stop_with(how).success(), how != Signal::KILL);
@@ -55,6 +57,24 @@ fn one_node_or_five_make_a_cluster() {
         assert_eq!(status["filesystems"][0]["protection"], protection);
         assert_eq!((&status["healthy"], &status["degraded_chunks"]), (&true.into(), &0.into()));
     }
+}
+
+#[test]
+fn a_cluster_that_is_bootstrapped_by_hand_takes_no_filesystem_until_every_node_has_joined() {
+    let mut rig = Rig::new();
+    rig.run(&["dev", "--dir", "d", "--", "true"]);
+    for node in 1..=3 {
+        fs::remove_file(rig.path(format!("d/node{node}/device0"))).unwrap();
+        fs::remove_dir_all(rig.path(format!("d/node{node}/metadata"))).unwrap();
+    }
+    rig.start_nodes(&[1, 2], &["--bootstrap"]);
+    wait_for("two to be up", || {
+        rig.say(&["status"]).starts_with("NOT HEALTHY: 2 of 3").then_some(())
+    });
+    rig.assert_refused(&["fs", "create", "default"], &["node 3", "has not joined"]);
+    rig.start_nodes(&[3], &["--bootstrap"]);
+    rig.wait_until_up();
+    assert_eq!(rig.say(&["fs", "create", "default"]), "created default with protection 3x\n");
 }
 
 #[test]

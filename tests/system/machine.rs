@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::process::Command;
+use std::sync::LazyLock;
 
 fn has(what: &str, lack: Option<String>) -> bool {
     let Some(lack) = lack else { return true };
@@ -13,8 +14,16 @@ fn has(what: &str, lack: Option<String>) -> bool {
     false
 }
 
+/// Why mounting is impossible, if it is. A container may have the device and still forbid it.
+pub static NO_MOUNTS: LazyLock<Option<String>> = LazyLock::new(|| {
+    let rig = crate::rig::Rig::new();
+    let probe = rig.output(rig.command(&["dev", "--dir", "d", "--nodes", "1", "--", "true"]));
+    let said = String::from_utf8_lossy(&probe.stderr);
+    said.lines().find(|line| line.contains("not mounting")).map(String::from)
+});
+
 pub fn can_mount() -> bool {
-    has("FUSE", sluicefs_mount::check_available().err().map(|error| error.to_string()))
+    has("FUSE", NO_MOUNTS.clone())
 }
 
 pub fn is_root() -> bool {

@@ -6,12 +6,14 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
+
+use crate::machine::NO_MOUNTS;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_sluicefs");
 pub const MIB: usize = 1 << 20;
@@ -111,14 +113,16 @@ impl Rig {
 
     /// A cluster that is mounted on `a` and `b`, where the machine allows.
     pub fn started(flags: &[&str]) -> Self {
+        // Finding that out takes a turn of its own.
+        LazyLock::force(&NO_MOUNTS);
         let mut rig = Self::new();
         rig.start(flags);
         rig
     }
 
     pub fn start(&mut self, flags: &[&str]) {
-        let mounts = ["dev", "--dir", "d", "--mount", "a", "--mount", "b"];
-        self.start_with(self.command(&[&mounts, flags].concat()));
+        let mounts = if NO_MOUNTS.is_none() { &["--mount", "a", "--mount", "b"][..] } else { &[] };
+        self.start_with(self.command(&[&["dev", "--dir", "d"], mounts, flags].concat()));
     }
 
     /// Runs a command that becomes `dev`, until it is ready. Its output goes to `out` and `err`.
@@ -231,16 +235,24 @@ impl Rig {
 
     /// Returns once every node is up.
     pub fn restart_nodes(&mut self, nodes: &[u64]) {
+        self.start_nodes(nodes, &[]);
+        self.wait_until_up();
+    }
+
+    pub fn start_nodes(&mut self, nodes: &[u64], flags: &[&str]) {
         for &node in nodes {
             let log = fs::File::create(self.path(format!("d/node{node}/log"))).unwrap();
             let mut command =
                 self.command(&["node", "--config", &format!("d/node{node}/node.toml")]);
-            self.nodes.insert(node, Running(command.stderr(log).spawn().unwrap()));
+            self.nodes.insert(node, Running(command.args(flags).stderr(log).spawn().unwrap()));
         }
         wait_for("the nodes to serve", || {
             let serves = |node| self.text(&format!("d/node{node}/log")).contains("serves metadata");
             nodes.iter().all(serves).then_some(())
         });
+    }
+
+    pub fn wait_until_up(&self) {
         wait_for("the nodes to be up", || {
             self.status()["nodes"].as_array()?.iter().all(|node| node["up"] == true).then_some(())
         });

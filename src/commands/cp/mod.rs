@@ -4,7 +4,7 @@
 mod destination;
 mod source;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -65,6 +65,11 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
         let listed =
             source::list(&mut remotes, &source, name.as_deref(), &|error| report.fail(&error))?;
         items.extend(listed);
+    }
+    let mut taken = HashSet::new();
+    let mut files = items.iter().filter(|item| item.kind != Kind::Folder);
+    if let Some(twice) = files.find(|item| !taken.insert(&item.path)) {
+        anyhow::bail!("two sources would both become {}; copy them apart", printable(&twice.path));
     }
     report.bar.set_length(items.iter().map(|item| item.size).sum());
     report.bar.reset();

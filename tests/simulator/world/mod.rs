@@ -17,7 +17,7 @@ use futures::FutureExt;
 use parking_lot::Mutex;
 use sluicefs_client::{Caller, Cluster, Options};
 use sluicefs_proto::id::{FilesystemId, GroupId};
-use sluicefs_proto::message::{CreateFilesystem, Protection};
+use sluicefs_proto::message::{CreateFilesystem, Presence, Protection};
 use sluicefs_proto::ticket::TicketKey;
 
 pub use self::client::Client;
@@ -130,7 +130,14 @@ impl World {
     async fn found(self: Arc<Self>) {
         (0..self.nodes.len()).for_each(|node| self.start_node(node));
         let observer = self.observer();
-        while observer.describe().await.unwrap().nodes.len() < self.nodes.len() {
+        while observer
+            .describe()
+            .await
+            .unwrap()
+            .nodes
+            .iter()
+            .any(|it| it.presence() != Presence::Up)
+        {
             self.sleep(Duration::from_millis(50)).await;
         }
         let create = CreateFilesystem {
