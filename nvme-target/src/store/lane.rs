@@ -36,6 +36,7 @@ pub(crate) enum Finished {
     Block { tag: u64, kind: IoKind, buffer: Option<Buffer>, result: io::Result<()> },
 }
 
+#[expect(clippy::large_enum_variant, reason = "a box would cost an allocation for each job")]
 enum Owner {
     Job(Job),
     Block { tag: u64, is_advice: bool },
