@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
-use crate::commands::{cat, cp, dev, fs, ls, mount, node, status, target, volume};
+use crate::commands::{bench, cat, cp, dev, fs, ls, mount, node, status, target, volume};
 
 const USAGE_STATUS: u8 = 2;
 
@@ -43,6 +43,9 @@ enum Command {
     Volume(volume::Command),
     /// Serve volumes and objects, with no cluster
     Target(target::Args),
+    /// Measure speed
+    #[command(subcommand)]
+    Bench(bench::Command),
     /// Copy files and folders in, out or within, with no mount
     Cp(cp::Args),
     /// List a folder, with no mount
@@ -70,6 +73,7 @@ fn main() -> ExitCode {
         Command::Fs(command) => fs::run(command, &config),
         Command::Volume(command) => volume::run(command, &config),
         Command::Target(args) => target::run(args),
+        Command::Bench(command) => bench::run(&command, &config),
         Command::Cp(args) => cp::run(&args, &config),
         Command::Ls(args) => ls::run(&args, &config),
         Command::Cat(args) => cat::run(&args, &config),

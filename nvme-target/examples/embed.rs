@@ -18,7 +18,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let target = Target::start(config, vec![drive])?;
 
     let access = Some(Access { any_host: true, ..Access::default() });
-    let volume = Volume { id: 1, name: "scratch".into(), size_bytes: 16 << 20, access };
+    let volume =
+        Volume { id: 1, name: "scratch".into(), size_bytes: 16 << 20, access, ..Volume::default() };
     target.put_volume(device, &volume)?;
     let options = HostOptions::default();
     let mut disk = BlockHost::connect(target.local_addr(), &volume.nqn(), 1, options.clone())?;

@@ -167,7 +167,9 @@ answers!(
     Summary(Summary),
     Garbage(Garbage),
     Verdicts(Verdicts),
-    Volumes(Volumes)
+    Volumes(Volumes),
+    Scratch(Scratch),
+    Measurement(Measurement)
 );
 
 #[cfg(test)]

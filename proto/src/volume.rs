@@ -1,6 +1,6 @@
 //! What makes a volume valid, and the name that hosts know it by.
 
-use crate::message::{Access, PlacedVolume, Volume};
+use crate::message::{Access, Backing, PlacedVolume, Volume};
 use crate::nvme::Nqn;
 use crate::nvme::chap::Secret;
 
@@ -12,6 +12,8 @@ pub const MAX_VOLUMES: usize = 1024;
 pub const MAX_ALLOWED_HOSTS: usize = 256;
 /// The longest name of a filesystem or a volume.
 pub const MAX_LABEL_BYTES: usize = 63;
+/// The name of every volume that is not stored starts with this.
+pub const SCRATCH_NQN_PREFIX: &str = "nqn.2026-01.org.sluicefs:scratch:";
 
 /// Whether `name` can name a `thing` such as a volume. It must be safe in an NQN, a path and a URL.
 pub fn check_label(thing: &str, name: &str) -> Result<(), String> {
@@ -32,7 +34,11 @@ pub fn check_label(thing: &str, name: &str) -> Result<(), String> {
 impl Volume {
     /// Its subsystem. The id keeps a host from taking a later volume of the same name for it.
     pub fn nqn(&self) -> String {
-        format!("nqn.2026-01.org.sluicefs:volume:{}:{:016x}", self.name, self.id)
+        let prefix = match self.backing() {
+            Backing::Stored => "nqn.2026-01.org.sluicefs:volume:",
+            Backing::Scratch | Backing::Nothing => SCRATCH_NQN_PREFIX,
+        };
+        format!("{prefix}{}:{:016x}", self.name, self.id)
     }
 
     /// Its size in blocks, rounded up.

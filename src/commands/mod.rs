@@ -1,5 +1,6 @@
 //! One module for each command.
 
+pub mod bench;
 pub mod cat;
 pub mod cp;
 pub mod dev;

@@ -15,6 +15,7 @@ use sluicefs_proto::message::{Device, DeviceLoad, Node, NodeReport, PlacedVolume
 use sluicefs_proto::ticket::TicketKey;
 use sluicefs_target::{Drive, FormatOptions, Target};
 
+use super::bench::lender;
 use crate::config::{self, NodeConfig, Size};
 use crate::process::{self, STOP_SIGNALS, Tether};
 
@@ -22,6 +23,7 @@ const METADATA_CACHE: Size = Size(128 << 20);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(600);
 /// The keeper's calls come round again, so they needn't wait out a long outage.
 const KEEPER_TIMEOUT: Duration = Duration::from_secs(30);
+const WAITING_BENCHES: usize = 16;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -66,9 +68,10 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     let cache_bytes_per_group = config.metadata_cache.unwrap_or(METADATA_CACHE).saturating_usize();
     let dir = config.path(&config.metadata);
     let (failed, failure) = std::sync::mpsc::channel();
+    let (benches, bench_requests) = std::sync::mpsc::sync_channel(WAITING_BENCHES);
     let stop = signals.handle();
     let server = Server::start(
-        ServerConfig { node: id, listen, dir, nodes, credentials, cache_bytes_per_group },
+        ServerConfig { node: id, listen, dir, nodes, credentials, cache_bytes_per_group, benches },
         move |error| {
             drop(failed.send(error));
             stop.close();
@@ -85,6 +88,7 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
         devices: Vec::new(),
     };
     let sweep_interval = config.sweep_interval.map_or(SWEEP_INTERVAL, |interval| interval.0);
+    lender::start(cluster.clone(), id, Arc::clone(&target), bench_requests)?;
     let (watched, served) = (cluster.clone(), Arc::clone(&target));
     std::thread::Builder::new()
         .name("volumes".into())
@@ -126,7 +130,11 @@ fn open_drive(config: &NodeConfig, path: &Path) -> Result<Drive> {
         | Shrunk { .. } => {
             let message = error.to_string();
             let fault = message.rsplit_once("; ").map_or(message.as_str(), |(fault, _)| fault);
-            anyhow!("{fault}; check `devices`, or for a new cluster pass --bootstrap")
+            if config.path(&config.metadata).exists() {
+                anyhow!("{fault}; check `devices`, since a lost device can't be replaced yet")
+            } else {
+                anyhow!("{fault}; check `devices`, or for a new cluster pass --bootstrap")
+            }
         }
         error => error.into(),
     })

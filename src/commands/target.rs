@@ -126,7 +126,8 @@ fn provide(target: &Target, Wanted { name, size }: Wanted, access: Access) -> Re
             (getrandom::u64()?, roomiest.context("every device has failed; see the log")?.id)
         }
     };
-    Ok(target.put_volume(device, &Volume { id, name, size_bytes: size.0, access: Some(access) })?)
+    let volume = Volume { id, name, size_bytes: size.0, access: Some(access), ..Volume::default() };
+    Ok(target.put_volume(device, &volume)?)
 }
 
 fn announce(target: &Target) -> io::Result<()> {

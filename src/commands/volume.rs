@@ -73,7 +73,13 @@ pub fn run(command: Command, config: &config::Flag) -> Result<()> {
     match command {
         Command::Create { name, size, node, access, json } => {
             let access = Some(access.read()?);
-            let volume = Volume { id: getrandom::u64()?, name, size_bytes: size.0, access };
+            let volume = Volume {
+                id: getrandom::u64()?,
+                name,
+                size_bytes: size.0,
+                access,
+                ..Volume::default()
+            };
             let placed = create(&cluster, volume, node)?;
             let row = row(&placed, &block_on(cluster.describe())?);
             if json {

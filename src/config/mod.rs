@@ -31,6 +31,10 @@ pub struct Flag {
 }
 
 impl Flag {
+    pub fn is_given(&self) -> bool {
+        self.config.is_some()
+    }
+
     pub fn client(&self) -> Result<ClientConfig> {
         let path = self.config.as_ref().with_context(|| {
             format!("no cluster is named; pass --config FILE or set {VARIABLE} to a client.toml")

@@ -1,6 +1,7 @@
 //! The `sluicefs` binary, used as people use it: real nodes, real mounts and real signals.
 
 mod bad_input;
+mod bench;
 mod capacity;
 mod coherence;
 mod copies;
@@ -10,3 +11,4 @@ mod machine;
 mod ports;
 mod rig;
 mod users;
+mod volumes;

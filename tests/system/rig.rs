@@ -125,14 +125,14 @@ impl Rig {
         self.start_with(self.command(&[&["dev", "--dir", "d"], mounts, flags].concat()));
     }
 
-    /// Runs a command that becomes `dev`, until it is ready. Its output goes to `out` and `err`.
+    /// Runs a command that becomes `dev` or a target, until it is ready. Its output goes to `out` and `err`.
     pub fn start_with(&mut self, mut command: Command) {
         let file = |name| fs::File::create(self.path(name)).unwrap();
         let mut dev = Running(command.stdout(file("out")).stderr(file("err")).spawn().unwrap());
         *self.watched.lock().unwrap() = Some(dev.0.id());
         wait_for("dev to be ready", || {
             assert!(dev.0.try_wait().unwrap().is_none(), "dev ended: {}", self.text("err"));
-            self.text("out").starts_with("ready").then_some(())
+            self.text("out").lines().any(|line| line.starts_with("ready")).then_some(())
         });
         self.dev = Some(dev);
     }

@@ -5,12 +5,12 @@
 
 use sluicefs_proto::message::change_volume::{Change, Settle, Site};
 use sluicefs_proto::message::{
-    ChangeVolume, Code, Failure, ListVolumes, PlacedVolume, Volume, Volumes,
+    Backing, ChangeVolume, Code, Failure, ListVolumes, PlacedVolume, Volume, Volumes,
 };
 use sluicefs_raft::Rows;
 
 use super::invalid;
-use crate::refusal::Checked;
+use crate::refusal::{Checked, require};
 use crate::table::{Key, Table, Writer};
 
 /// With the most hosts that each can name, a page still fits in a response.
@@ -36,6 +36,7 @@ pub fn change(writer: &mut Writer, index: u64, ask: ChangeVolume) -> Checked<Vol
     let placed = match (change, found) {
         (Change::Create(Site { node, device }), None) => {
             volume.check().map_err(invalid)?;
+            require(volume.backing() == Backing::Stored, Code::Invalid)?;
             PlacedVolume {
                 volume: Some(volume),
                 node,
@@ -124,7 +125,8 @@ mod tests {
     impl Group {
         fn run(&mut self, name: &str, id: u64, change: Change) -> Result<(), Code> {
             let access = Some(Access { host_secret: Some(SECRET.into()), ..Access::default() });
-            let volume = Some(Volume { id, name: name.into(), size_bytes: 1, access });
+            let volume =
+                Some(Volume { id, name: name.into(), size_bytes: 1, access, ..Volume::default() });
             self.1 += 1;
             let ask = ChangeVolume { volume, change: Some(change) };
             match super::change(&mut Writer::new(&mut self.0, 1, 0), self.1, ask) {

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -15,9 +16,9 @@ use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::ticket::TicketKey;
 use sluicefs_raft::{Log, LogWrite, ReplicaConfig, Storage, TICK};
 
-use super::ServerError;
 use super::connection::Responder;
 use super::link::Link;
+use super::{BenchRequest, ServerError};
 use crate::group::{Group, Output, Role};
 use crate::service::Sender;
 
@@ -45,6 +46,7 @@ pub struct Host {
     pub storage: Storage,
     pub ticket_key: TicketKey,
     pub groups: RwLock<BTreeMap<GroupId, Running>>,
+    pub benches: mpsc::SyncSender<BenchRequest>,
     pub on_failure: Box<dyn Fn(ServerError) + Send + Sync>,
 }
 
@@ -83,6 +85,16 @@ impl Host {
     }
 
     pub fn request(&self, group: GroupId, sender: Sender, ask: Ask, responder: Responder) {
+        if let Ask::Bench(bench) = ask {
+            let sent = self.benches.try_send((bench, Box::new(|answer| responder.respond(answer))));
+            if let Err(
+                mpsc::TrySendError::Full(refused) | mpsc::TrySendError::Disconnected(refused),
+            ) = sent
+            {
+                refused.1(Code::Busy.into());
+            }
+            return;
+        }
         let groups = self.groups.read();
         let Some(running) = groups.get(&group) else {
             return responder.respond(Code::NotLeader.into());

@@ -10,9 +10,12 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::mpsc::SyncSender;
 
 use sluicefs_proto::id::{GroupId, NodeId};
 use sluicefs_proto::limits::MAX_FRAME_BYTES;
+use sluicefs_proto::message::Bench;
+use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::ticket::TicketKey;
 use sluicefs_proto::tls;
 use sluicefs_raft::{Members, ReplicaConfig, Storage};
@@ -41,7 +44,12 @@ pub struct ServerConfig {
     pub credentials: Credentials,
     /// The most memory that one group's state is cached in.
     pub cache_bytes_per_group: usize,
+    /// Takes the requests that are for this node and no group, each with the way to answer it.
+    pub benches: SyncSender<BenchRequest>,
 }
+
+/// A request of a benchmark, and where its answer goes.
+pub type BenchRequest = (Bench, Box<dyn FnOnce(Answer) + Send>);
 
 /// Why a metadata server can't start or go on.
 #[derive(Debug, thiserror::Error)]
@@ -145,6 +153,7 @@ impl Server {
             storage,
             ticket_key: TicketKey::derive(secret),
             groups: parking_lot::RwLock::default(),
+            benches: config.benches,
             on_failure: Box::new(on_failure),
         });
         host.start_group(GroupId::CLUSTER, Role::Cluster { founders: None })?;

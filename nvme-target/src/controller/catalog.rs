@@ -139,9 +139,15 @@ impl Catalog {
 
     pub fn volumes(&self) -> Vec<VolumeInfo> {
         let describe = |export: &Arc<Export>| {
-            let Namespace { id, name, blocks, device, .. } = &*export.namespace;
+            let Namespace { id, name, blocks, device, backing, .. } = &*export.namespace;
             let (size_bytes, access) = (blocks * VOLUME_BLOCK_BYTES, Some(export.access.clone()));
-            let volume = Volume { id: *id, name: name.clone(), size_bytes, access };
+            let volume = Volume {
+                id: *id,
+                name: name.clone(),
+                size_bytes,
+                access,
+                backing: (*backing).into(),
+            };
             VolumeInfo { volume, device: self.devices[usize::from(*device)].id }
         };
         self.volumes.lock().by_nqn.values().map(describe).collect()

@@ -307,7 +307,7 @@ impl Reactor {
                 self.route(job);
             }
             Work::Block(io) if io.spans.is_empty() => {
-                self.finish_block(io.tag, io.kind, None, Ok(()))
+                self.finish_block(io.tag, io.kind, io.buffer, Ok(()))
             }
             Work::Block(io) => {
                 let read = io.buffer.as_ref().filter(|_| io.kind == IoKind::Read);

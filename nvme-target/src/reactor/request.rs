@@ -70,6 +70,8 @@ pub(super) fn block_work(
         BlockCommand::Read { blocks, .. } => {
             namespace.reads.count(blocks);
             namespace.map(blocks, &mut spans);
+            // No device will overwrite what the buffer last held.
+            buffer.iter_mut().filter(|_| spans.is_empty()).for_each(|buffer| buffer.fill(0));
             IoKind::Read
         }
         BlockCommand::Write { blocks, .. } => {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use prost::Message;
 use sluicefs_fabric::{BufferPool, Payload};
 use sluicefs_proto::id::{DeviceId, Generation};
-use sluicefs_proto::message::Volume;
+use sluicefs_proto::message::{Backing, Volume};
 use sluicefs_proto::nvme::ShardCommand;
 use sluicefs_proto::shard::ShardError;
 use sluicefs_proto::volume::MAX_VOLUMES;
@@ -55,7 +55,7 @@ impl Manager {
         };
         let (name, served) = (&volume.name, self.catalog.volumes());
         match served.iter().find(|it| it.volume.id == volume.id || it.volume.name == *name) {
-            Some(VolumeInfo { volume: old, .. }) if (old.id, &old.name) != (volume.id, name) => {
+            Some(VolumeInfo { volume: old, .. }) if old.nqn() != volume.nqn() => {
                 return refuse(format!("a volume named {} exists; delete it first", old.name));
             }
             Some(old) if (old.device, old.volume.blocks()) != (device, volume.blocks()) => {
@@ -121,10 +121,15 @@ impl Manager {
 
     fn store(&mut self, device: u16, volume: &Volume) -> Outcome<()> {
         let old_labels = self.keys(device, Kind::Label, volume.id)?;
-        if old_labels.is_empty()
+        let has_blocks = !old_labels.is_empty() || self.catalog.export_of(volume.id).is_some();
+        if !has_blocks
+            && volume.backing() != Backing::Nothing
             && let Err(error) = self.reserve(device, volume)
         {
             return self.remove_all(device, Kind::Segment, volume.id).and(Err(error));
+        }
+        if volume.backing() != Backing::Stored {
+            return self.export(device, volume);
         }
         // Two copies, since one bad block must not cost the whole volume.
         let first = old_labels.last().map_or(0, |(key, _)| key.number + 1);

@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use sluicefs_proto::id::DeviceId;
-use sluicefs_proto::message::{Access, Volume};
+use sluicefs_proto::message::{Access, Backing, Volume};
 use sluicefs_proto::nvme::chap::Secret;
 use sluicefs_proto::nvme::{BlockCommand, BlockRange, Blocks, Sqe, Status};
 use sluicefs_proto::volume::VOLUME_BLOCK_BYTES;
@@ -44,6 +44,7 @@ pub(crate) struct Namespace {
     /// The index of its device.
     pub device: u16,
     pub blocks: u64,
+    pub backing: Backing,
     runs: Vec<Run>,
     pub reads: Tally,
     pub writes: Tally,
@@ -99,12 +100,13 @@ impl Namespace {
             }
             first += blocks;
         }
-        (first >= volume.blocks()).then(|| Self {
+        (first >= volume.blocks() || volume.backing() == Backing::Nothing).then(|| Self {
             id: volume.id,
             name: volume.name.clone(),
             nqn: volume.nqn(),
             device,
             blocks: volume.blocks(),
+            backing: volume.backing(),
             runs,
             reads: Tally::default(),
             writes: Tally::default(),

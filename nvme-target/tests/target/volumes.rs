@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use sluicefs_fabric::tcp::Transfer;
 use sluicefs_fabric::{BlockError, BlockHost, BufferPool, HostOptions, Objects};
 use sluicefs_proto::id::DeviceId;
-use sluicefs_proto::message::{Access, Volume};
+use sluicefs_proto::message::{Access, Backing, Volume};
 use sluicefs_proto::nvme::{BlockCommand, BlockRange, Blocks, Nqn, Status};
 use sluicefs_proto::shard::{ShardError, ShardId};
 use sluicefs_target::device::IoKind;
@@ -23,7 +23,7 @@ const HOST: &str = "nqn.2026-01.org.example:allowed";
 
 fn volume(id: u64, mib: u64) -> Volume {
     let access = Some(Access { hosts: vec![HOST.into()], ..Access::default() });
-    Volume { id, name: format!("v{id}"), size_bytes: mib << 20, access }
+    Volume { id, name: format!("v{id}"), size_bytes: mib << 20, access, ..Volume::default() }
 }
 
 fn options(host: &str) -> HostOptions {
@@ -255,6 +255,22 @@ fn only_allowed_hosts_get_in_and_one_that_is_shut_out_is_dropped() {
     for changed in [volume(1, 2), Volume { id: 2, ..volume(1, 1) }] {
         assert!(target.put_volume(target.usage()[0].id, &changed).is_err());
     }
+}
+
+#[test]
+fn volumes_that_are_not_stored_show_no_old_bytes_and_end_with_the_target() {
+    let device = MemoryDevice::new(16 * MIB);
+    let target = serve(&device, true);
+    for (backing, expected) in [(Backing::Scratch, 5), (Backing::Nothing, 0)] {
+        let mut host =
+            make(&target, &Volume { backing: backing.into(), ..volume(backing as u64, 2) });
+        host.write(0, &[5; MIB].repeat(2)).unwrap();
+        assert!(contents(&mut host) == vec![expected; 2 * MIB]);
+    }
+    assert_eq!(target.usage()[0].used_bytes, 2 << 20);
+    drop(target);
+    let target = serve(&device, false);
+    assert_eq!((target.usage()[0].used_bytes, target.volumes()), (0, vec![]));
 }
 
 #[test]
