@@ -3,6 +3,7 @@
 mod bad_input;
 mod bench;
 mod capacity;
+mod capture;
 mod coherence;
 mod copies;
 mod crashes;

@@ -155,3 +155,79 @@ impl Authentication {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use ring::hmac;
+    use sluicefs_proto::message::{Access, Backing, Volume};
+
+    use super::*;
+    use crate::volume::Namespace;
+
+    const HOST: &str = "nqn.2026-01.org.example:host";
+    /// Thirty-two zeros, used as they are.
+    const SECRET: &str = "DHHC-1:00:AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAACtVQoZ:";
+
+    fn fresh() -> Authentication {
+        let volume = Volume { backing: Backing::Nothing.into(), ..Volume::default() };
+        let access = Access { host_secret: Some(SECRET.into()), ..Access::default() };
+        let export = Export::new(Namespace::new(&volume, 0, []).unwrap().into(), access);
+        Authentication::new(&export.unwrap().into(), HOST).unwrap()
+    }
+
+    /// Transaction 7 offers SHA-256 and the null group.
+    fn negotiation() -> Vec<u8> {
+        [&[0, 0, 0, 0, 7, 0, 0, 1, PROTOCOL, 0, 1, 1, 1][..], &[0; 59]].concat()
+    }
+
+    /// Negotiates, and returns the right reply to the challenge.
+    fn right_reply(queue: &mut Authentication) -> Vec<u8> {
+        queue.take(&negotiation());
+        let challenge = queue.give();
+        let names = format!("\x07\0\0HostHost{HOST}\0{}", queue.export.namespace.nqn);
+        let text = [&challenge[16..], &challenge[12..16], names.as_bytes()].concat();
+        let response = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &[0; 32]), &text);
+        [&[1, 2, 0, 0, 7, 0, 32][..], &[0; 9], response.as_ref(), &[0; 32]].concat()
+    }
+
+    fn explanation(queue: &mut Authentication, sent: &[u8]) -> u8 {
+        queue.take(sent);
+        let answer = queue.give();
+        assert!(answer.starts_with(&message::FAILURE_1) && !queue.is_proven());
+        answer[7]
+    }
+
+    #[test]
+    fn a_reply_proves_the_host_on_its_own_queue_and_no_other_and_a_failure_is_final() {
+        let (mut queue, mut other) = (fresh(), fresh());
+        let (reply, others) = (right_reply(&mut queue), right_reply(&mut other));
+        queue.take(&reply);
+        assert!(queue.is_proven() && queue.give().starts_with(&message::SUCCESS_1));
+        assert_eq!(explanation(&mut other, &reply), Explanation::Failed as u8);
+        for sent in [others, negotiation()] {
+            assert_eq!(explanation(&mut other, &sent), Explanation::Failed as u8);
+        }
+    }
+
+    #[test]
+    fn each_fault_of_a_message_is_named() {
+        use Explanation::{Group, Hash, Message, Payload, Protocol, SecureChannel};
+        for (at, byte, why) in [
+            (6, 1, SecureChannel),
+            (7, 2, Payload),
+            (8, 9, Protocol),
+            (12, 9, Hash),
+            (42, 1, Group),
+        ] {
+            let mut sent = negotiation();
+            sent[at] = byte;
+            assert_eq!(explanation(&mut fresh(), &sent), why as u8, "{why:?}");
+        }
+        assert_eq!(explanation(&mut fresh(), &message::SUCCESS_2), Message as u8);
+        for length in 0..80 {
+            let mut queue = fresh();
+            let reply = right_reply(&mut queue);
+            explanation(&mut queue, &reply[..length]);
+        }
+    }
+}

@@ -9,10 +9,14 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use sluicefs_fabric::BufferPool;
+use sluicefs_fabric::tcp::Transfer;
+use sluicefs_proto::nvme::{BlockCommand, Blocks};
 use sluicefs_target::device::{Device, FileDevice, Io, Queue};
 use sluicefs_target::{Drive, FileIo, Target};
 
 use crate::rig::*;
+use crate::volumes;
 
 thread_local! {
     static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
@@ -108,6 +112,26 @@ fn puts_gets_and_deletes_allocate_nothing_once_warm() {
     // The fallback's channel takes a block now and then.
     let most = if io == FileIo::Uring { 0 } else { 60 };
     assert!(allocations <= most, "{allocations} allocations in 600 commands");
+}
+
+#[test]
+fn a_volumes_reads_and_writes_allocate_nothing_at_either_end_once_warm() {
+    let (target, counts, io) = watched_target();
+    let (mut host, mut bytes) =
+        (volumes::make(&target, &volumes::volume(1, 8)), vec![0; 128 << 10]);
+    let mut shared = BufferPool::new(0).take(bytes.len());
+    shared.fill(1);
+    let shared = Arc::new(shared);
+    let mut round = || {
+        let write = BlockCommand::Write { blocks: Blocks { first: 0, count: 32 }, durable: true };
+        host.call(write, Transfer::Write(Arc::clone(&shared))).unwrap();
+        host.read(0, &mut bytes).and_then(|()| host.read(3, &mut bytes[..4096])).unwrap();
+        [counts.allocations.load(Relaxed), ALLOCATIONS.get()]
+    };
+    let warm = (0..5).map(|_| round()).last().unwrap();
+    let later = (0..100).map(|_| round()).last().unwrap();
+    let most = if io == FileIo::Uring { 0 } else { 60 };
+    assert!(later[0] - warm[0] <= most && later[1] == warm[1], "from {warm:?} to {later:?}");
 }
 
 #[test]

@@ -21,7 +21,7 @@ const MIB: usize = 1 << 20;
 const BLOCK: usize = 4096;
 const HOST: &str = "nqn.2026-01.org.example:allowed";
 
-fn volume(id: u64, mib: u64) -> Volume {
+pub fn volume(id: u64, mib: u64) -> Volume {
     let access = Some(Access { hosts: vec![HOST.into()], ..Access::default() });
     Volume { id, name: format!("v{id}"), size_bytes: mib << 20, access, ..Volume::default() }
 }
@@ -35,7 +35,7 @@ fn connect(target: &Target, volume: &Volume) -> Result<BlockHost, BlockError> {
     BlockHost::connect(target.local_addr(), &volume.nqn(), 1, options(HOST))
 }
 
-fn make(target: &Target, volume: &Volume) -> BlockHost {
+pub fn make(target: &Target, volume: &Volume) -> BlockHost {
     target.put_volume(target.usage()[0].id, volume).unwrap();
     connect(target, volume).unwrap()
 }
