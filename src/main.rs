@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
-use crate::commands::{bench, cat, cp, dev, fs, ls, mount, node, status, target, volume};
+use crate::commands::{bench, cat, cp, dev, device, fs, ls, mount, node, status, target, volume};
 
 const USAGE_STATUS: u8 = 2;
 
@@ -46,6 +46,9 @@ enum Command {
     /// Measure speed
     #[command(subcommand)]
     Bench(bench::Command),
+    /// List this machine's NVMe drives, and bind them to the userspace driver
+    #[command(subcommand)]
+    Device(device::Command),
     /// Copy files and folders in, out or within, with no mount
     Cp(cp::Args),
     /// List a folder, with no mount
@@ -74,6 +77,7 @@ fn main() -> ExitCode {
         Command::Volume(command) => volume::run(command, &config),
         Command::Target(args) => target::run(args),
         Command::Bench(command) => bench::run(&command, &config),
+        Command::Device(command) => device::run(command),
         Command::Cp(args) => cp::run(&args, &config),
         Command::Ls(args) => ls::run(&args, &config),
         Command::Cat(args) => cat::run(&args, &config),

@@ -5,7 +5,9 @@ use std::io;
 use std::os::unix::fs::FileExt;
 
 use rustix::fs::SeekFrom;
+use sluicefs_fabric::BufferPool;
 
+use crate::device::{self, BLOCK_BYTES, Device, Io, IoKind, Span};
 use crate::store::has_magic;
 
 /// How much is read at once, and so how much of each end is always looked at.
@@ -45,12 +47,42 @@ pub(crate) enum Contents {
 }
 
 impl Contents {
-    /// Reads both ends of `file` and samples between them. Samples skip a sparse file's holes.
-    pub fn of(file: &File, size_bytes: u64) -> io::Result<Self> {
-        let sample = |offset: u64| {
+    /// Samples skip a sparse file's holes.
+    pub fn of_file(file: &File, size_bytes: u64) -> io::Result<Self> {
+        let next_data = |offset| match rustix::fs::seek(file, SeekFrom::Data(offset)) {
+            Ok(data) => data,
+            Err(rustix::io::Errno::NXIO) => size_bytes,
+            // It can't tell where its holes are.
+            Err(_) => offset,
+        };
+        Self::of(size_bytes, |bytes, offset| file.read_exact_at(bytes, offset), next_data)
+    }
+
+    pub fn of_device(device: &dyn Device) -> io::Result<Self> {
+        let (mut queue, pool) = (device.queue()?, BufferPool::new(4 << 20));
+        let read = |bytes: &mut [u8], offset: u64| {
+            let (device_block, blocks) = (offset / BLOCK_BYTES as u64, bytes.len() / BLOCK_BYTES);
+            let spans = [Span { device_block, buffer_block: 0, blocks }].into_iter().collect();
+            let io = Io::transfer(0, IoKind::Read, pool.take(bytes.len()), spans);
+            let (io, result) = device::run(&mut *queue, io);
+            result.map(|()| bytes.copy_from_slice(io.buffer.as_deref().unwrap_or_default()))
+        };
+        match device.blocks() * BLOCK_BYTES as u64 {
+            0 => Ok(Self::Blank),
+            size_bytes => Self::of(size_bytes, read, |at| at.next_multiple_of(BLOCK_BYTES as u64)),
+        }
+    }
+
+    /// Reads both ends, and samples between them at the places that `next_data` moves on to.
+    fn of(
+        size_bytes: u64,
+        mut read: impl FnMut(&mut [u8], u64) -> io::Result<()>,
+        next_data: impl Fn(u64) -> u64,
+    ) -> io::Result<Self> {
+        let mut sample = |offset: u64| {
             let length = (size_bytes - offset).min(SAMPLE_BYTES);
             let mut bytes = vec![0; usize::try_from(length).expect("a sample is small")];
-            file.read_exact_at(&mut bytes, offset).map(|()| bytes)
+            read(&mut bytes, offset).map(|()| bytes)
         };
         let is_blank = |bytes: &[u8]| bytes.iter().fold(0, |bits, byte| bits | byte) == 0;
 
@@ -69,12 +101,10 @@ impl Contents {
         }
         let mut offset = SAMPLE_BYTES;
         while offset < size_bytes {
-            let data = match rustix::fs::seek(file, SeekFrom::Data(offset)) {
-                Ok(data) if data < size_bytes => data,
-                Ok(_) | Err(rustix::io::Errno::NXIO) => break,
-                // It can't tell where its holes are.
-                Err(_) => offset,
-            };
+            let data = next_data(offset);
+            if data >= size_bytes {
+                break;
+            }
             if !is_blank(&sample(data)?) {
                 return Ok(Self::Unknown);
             }

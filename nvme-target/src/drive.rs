@@ -4,11 +4,13 @@ use std::fs::{File, OpenOptions, TryLockError};
 use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use sluicefs_proto::id::DeviceId;
 
 use crate::contents::Contents;
+use crate::device::vfio::{COMMAND_TIMEOUT, Monitor, PciAddress, VfioDevice};
 use crate::device::{BLOCK_BYTES, Device, FileDevice, FileIo, MemoryDevice};
 use crate::store::{Lane, Store};
 use crate::{DeviceUsage, Error, Recovery};
@@ -38,13 +40,21 @@ pub struct Drive {
     recovery: Recovery,
 }
 
+/// A device that nothing else can have, and that has not been written to.
+enum Locked {
+    File { file: File, size_bytes: u64 },
+    Vfio(VfioDevice),
+}
+
 impl Drive {
     /// Makes an empty store at `path`. A device that is too small, in use, or holds anything (unless
-    /// `options.force`) is refused untouched.
+    /// `options.force`) is refused untouched. Here and in [`open`](Self::open), a path such as
+    /// `vfio:0000:5e:00.0` names a bound drive by its PCI address.
     pub fn format(path: &Path, options: &FormatOptions) -> Result<Self, Error> {
         let name = path.display().to_string();
         let failed = Error::io(&name, "format");
         if let Some(size_bytes) = options.create_bytes
+            && PciAddress::in_path(path).is_none()
             && !path.try_exists().map_err(&failed)?
         {
             check_size(&name, size_bytes)?;
@@ -52,22 +62,23 @@ impl Drive {
             create.write(true).create(true).truncate(false).mode(0o600);
             create.open(path).map_err(Error::io(&name, "create"))?;
         }
-        let (file, mut size_bytes) = lock(path, &name)?;
+        let mut locked = Locked::take(path, &name)?;
         if !options.force
-            && let Some(contents) = Contents::of(&file, size_bytes).map_err(&failed)?.name()
+            && let Some(contents) = locked.contents().map_err(&failed)?.name()
         {
             return Err(Error::Occupied { device: name.clone(), contents });
         }
-        if let (0, Some(create_bytes)) = (size_bytes, options.create_bytes) {
+        if let (Locked::File { file, size_bytes: size_bytes @ 0 }, Some(create_bytes)) =
+            (&mut locked, options.create_bytes)
+        {
             check_size(&name, create_bytes)?;
-            size_bytes = create_bytes;
-            file.set_len(size_bytes).and_then(|()| sync_name(path, &file)).map_err(&failed)?;
+            *size_bytes = create_bytes;
+            file.set_len(create_bytes).and_then(|()| sync_name(path, file)).map_err(&failed)?;
         }
-        check_size(&name, size_bytes)?;
-        let device =
-            FileDevice::new(name.clone(), file, size_bytes, FileIo::Uring).map_err(&failed)?;
-        let store = Store::format(&device, random_id()?, options.cluster, options.force)?;
-        Ok(Self { store, device: Box::new(device), recovery: Recovery::default() })
+        check_size(&name, locked.size_bytes())?;
+        let device = locked.into_device(&name, FileIo::Uring).map_err(&failed)?;
+        let store = Store::format(&*device, random_id()?, options.cluster, options.force)?;
+        Ok(Self { store, device, recovery: Recovery::default() })
     }
 
     /// Recovers the store at `path`, which must belong to `cluster`. Anything else is refused
@@ -76,31 +87,30 @@ impl Drive {
         Self::open_with(path, cluster, FileIo::Uring)
     }
 
-    /// As [`open`](Self::open), but chooses how the device is driven.
+    /// As [`open`](Self::open), but chooses how a file or a block device is driven.
     pub fn open_with(path: &Path, cluster: u128, io: FileIo) -> Result<Self, Error> {
-        let device = path.display().to_string();
-        let (file, size_bytes) = lock(path, &device)?;
+        let name = path.display().to_string();
+        let locked = Locked::take(path, &name)?;
+        let size_bytes = locked.size_bytes();
         // A store can outlive a bad sector, and the store itself reports one that it can't.
-        let contents = Contents::of(&file, size_bytes).unwrap_or(Contents::Store);
+        let contents = locked.contents().unwrap_or(Contents::Store);
         match contents {
-            Contents::Blank => return Err(Error::Blank { device }),
-            Contents::Foreign(contents) => return Err(Error::Occupied { device, contents }),
+            Contents::Blank => return Err(Error::Blank { device: name }),
+            Contents::Foreign(contents) => return Err(Error::Occupied { device: name, contents }),
             Contents::Store | Contents::Unknown => {}
         }
-        let opened = FileDevice::new(device.clone(), file, size_bytes, io);
-        match (
-            Self::open_device(opened.map_err(Error::io(&device, "open"))?, cluster),
-            contents.name(),
-        ) {
-            (Err(_), Some(name))
-                if contents == Contents::Unknown && size_bytes < MIN_DEVICE_BYTES =>
+        let device = locked.into_device(&name, io).map_err(Error::io(&name, "open"))?;
+        let is_unknown = contents == Contents::Unknown;
+        match (Store::open(&*device, cluster), contents.name()) {
+            (Ok((store, recovery)), _) => Ok(Self { store, device, recovery }),
+            (Err(error), Some(contents))
+                if is_unknown
+                    && (size_bytes < MIN_DEVICE_BYTES
+                        || matches!(error, Error::NoSuperblock { .. })) =>
             {
-                Err(Error::Occupied { device, contents: name })
+                Err(Error::Occupied { device: name, contents })
             }
-            (Err(Error::NoSuperblock { .. }), Some(name)) if contents == Contents::Unknown => {
-                Err(Error::Occupied { device, contents: name })
-            }
-            (result, _) => result,
+            (Err(error), _) => Err(error),
         }
     }
 
@@ -140,6 +150,11 @@ impl Drive {
     /// What opening it found wrong.
     pub fn recovery(&self) -> &Recovery {
         &self.recovery
+    }
+
+    /// Its health, if it is a bound drive. The monitor goes on working while a target has it.
+    pub fn monitor(&self) -> Option<Monitor> {
+        self.device.monitor()
     }
 
     pub(crate) fn from_parts(
@@ -184,8 +199,50 @@ fn sync_name(path: &Path, file: &File) -> io::Result<()> {
     path.canonicalize()?.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
 }
 
-/// Opens `path` for this process alone, and returns its size.
-fn lock(path: &Path, name: &str) -> Result<(File, u64), Error> {
+impl Locked {
+    /// Takes `path` for this process alone.
+    fn take(path: &Path, name: &str) -> Result<Self, Error> {
+        let deadline = Instant::now() + LOCK_WAIT;
+        loop {
+            let taken = match PciAddress::in_path(path) {
+                Some(address) => {
+                    let address = address.parse().map_err(Error::Config)?;
+                    VfioDevice::open(address, COMMAND_TIMEOUT).map(Self::Vfio)
+                }
+                None => lock_file(path, name),
+            };
+            match taken {
+                Err(Error::InUse { .. }) if Instant::now() < deadline => thread::sleep(LOCK_RETRY),
+                taken => return taken,
+            }
+        }
+    }
+
+    fn size_bytes(&self) -> u64 {
+        match self {
+            Self::File { size_bytes, .. } => *size_bytes,
+            Self::Vfio(device) => device.blocks() * BLOCK_BYTES as u64,
+        }
+    }
+
+    fn contents(&self) -> io::Result<Contents> {
+        match self {
+            Self::File { file, size_bytes } => Contents::of_file(file, *size_bytes),
+            Self::Vfio(device) => Contents::of_device(device),
+        }
+    }
+
+    fn into_device(self, name: &str, io: FileIo) -> io::Result<Box<dyn Device>> {
+        Ok(match self {
+            Self::File { file, size_bytes } => {
+                Box::new(FileDevice::new(name.into(), file, size_bytes, io)?)
+            }
+            Self::Vfio(device) => Box::new(device),
+        })
+    }
+}
+
+fn lock_file(path: &Path, name: &str) -> Result<Locked, Error> {
     let failed = Error::io(name, "open");
     let kind = match path.metadata() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
@@ -201,23 +258,15 @@ fn lock(path: &Path, name: &str) -> Result<(File, u64), Error> {
     } else if !kind.is_file() {
         return Err(Error::NotADevice { device: name.into() });
     }
-    let deadline = Instant::now() + LOCK_WAIT;
-    loop {
-        match options.open(path) {
-            Ok(mut file) => match file.try_lock() {
-                Ok(()) => {
-                    let size_bytes = file.seek(SeekFrom::End(0)).map_err(&failed)?;
-                    return Ok((file, size_bytes));
-                }
-                Err(TryLockError::WouldBlock) => {}
-                Err(TryLockError::Error(error)) => return Err(failed(error)),
-            },
-            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {}
-            Err(error) => return Err(failed(error)),
-        }
-        if Instant::now() >= deadline {
-            return Err(Error::InUse { device: name.into() });
-        }
-        std::thread::sleep(LOCK_RETRY);
-    }
+    let in_use = || Error::InUse { device: name.into() };
+    let mut file = options.open(path).map_err(|error| match error.kind() {
+        io::ErrorKind::ResourceBusy => in_use(),
+        _ => failed(error),
+    })?;
+    file.try_lock().map_err(|error| match error {
+        TryLockError::WouldBlock => in_use(),
+        TryLockError::Error(error) => failed(error),
+    })?;
+    let size_bytes = file.seek(SeekFrom::End(0)).map_err(&failed)?;
+    Ok(Locked::File { file, size_bytes })
 }

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 
 use sluicefs_proto::shard::ShardError;
 
+use crate::device::vfio::PciAddress;
 use crate::drive::MIN_DEVICE_BYTES;
 use crate::store::FORMAT_VERSION;
 
@@ -50,6 +51,9 @@ pub enum Error {
     /// The path is a folder or some other thing.
     #[error("{device} is neither a block device nor a regular file; check the path")]
     NotADevice { device: String },
+    /// A drive on the PCI bus can't be driven, bound or unbound as it is.
+    #[error("{address} {fault}; {advice}")]
+    Pci { address: PciAddress, fault: String, advice: String },
     /// The system refused, or the device failed.
     #[error("cannot {action} {device}: {cause}; check the path, its permissions and the drive")]
     Io { device: String, action: &'static str, cause: io::Error },

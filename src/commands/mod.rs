@@ -4,6 +4,7 @@ pub mod bench;
 pub mod cat;
 pub mod cp;
 pub mod dev;
+pub mod device;
 pub mod fs;
 pub mod ls;
 pub mod mount;

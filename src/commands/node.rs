@@ -1,8 +1,9 @@
 //! `sluicefs node`: a target, a metadata server and a keeper in one process.
 
-use std::path::Path;
-use std::sync::Arc;
-use std::time::Duration;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use futures::FutureExt;
@@ -13,9 +14,11 @@ use sluicefs_meta::{Server, ServerConfig};
 use sluicefs_proto::id::{DeviceId, NodeId};
 use sluicefs_proto::message::{Device, DeviceLoad, Node, NodeReport, PlacedVolume};
 use sluicefs_proto::ticket::TicketKey;
+use sluicefs_target::device::vfio::{Monitor, PciAddress};
 use sluicefs_target::{Drive, FormatOptions, Target};
 
 use super::bench::lender;
+use super::device::drive_report;
 use crate::config::{self, NodeConfig, Size};
 use crate::process::{self, STOP_SIGNALS, Tether};
 
@@ -24,6 +27,8 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(600);
 /// The keeper's calls come round again, so they needn't wait out a long outage.
 const KEEPER_TIMEOUT: Duration = Duration::from_secs(30);
 const WAITING_BENCHES: usize = 16;
+/// How long a stopping node waits for its other threads to let go of the target.
+const RELEASE_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -55,8 +60,9 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
 
     let ticket_key = TicketKey::derive(&credentials.secret);
     let drives = config.devices.iter().map(|path| open_drive(&config, path));
-    let target = Target::start(config.target(ticket_key.clone()), drives.collect::<Result<_>>()?)?;
-    let target = Arc::new(target);
+    let drives = drives.collect::<Result<Vec<_>>>()?;
+    let monitors: Vec<_> = drives.iter().map(Drive::monitor).collect();
+    let target = Arc::new(Target::start(config.target(ticket_key.clone()), drives)?);
 
     let (id, nodes) = (NodeId(config.id), config.control_addresses());
     let access = Access {
@@ -88,19 +94,42 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
         devices: Vec::new(),
     };
     let sweep_interval = config.sweep_interval.map_or(SWEEP_INTERVAL, |interval| interval.0);
-    lender::start(cluster.clone(), id, Arc::clone(&target), bench_requests)?;
-    let (watched, served) = (cluster.clone(), Arc::clone(&target));
-    std::thread::Builder::new()
+    lender::start(cluster.clone(), id, Arc::downgrade(&target), bench_requests)?;
+    let (watched, served) = (cluster.clone(), Arc::downgrade(&target));
+    thread::Builder::new()
         .name("volumes".into())
-        .spawn(move || keep_volumes(&watched, id, |placed| carry_out(&served, placed)))?;
-    let keeper = Keeper::new(cluster, ticket_key, sweep_interval, move || report(&node, &target));
+        .spawn(move || keep_volumes(&watched, id, |placed| carry_out(&hold(&served), placed)))?;
+    let reported = Arc::downgrade(&target);
+    let report = move || report(&node, &hold(&reported), &monitors);
+    let keeper = Keeper::new(cluster, ticket_key, sweep_interval, report);
     clock.spawn(keeper.run().boxed());
     tracing::info!("node {id} serves metadata on {listen} and shards on {}", config.fabric);
 
     signals.forever().next();
-    // The shard stores need no farewell: all that they have acknowledged is durable.
     drop(server);
+    // All that was acknowledged is durable either way, but a bound drive is owed its shutdown.
+    let (mut target, deadline) = (target, Instant::now() + RELEASE_WAIT);
+    while let Err(shared) = Arc::try_unwrap(target)
+        && Instant::now() < deadline
+    {
+        target = shared;
+        thread::sleep(RELEASE_WAIT / 500);
+    }
     failure.try_recv().map_or(Ok(()), |error| Err(error.into()))
+}
+
+/// Once the target is gone the process is ending, and this waits for that.
+pub(super) fn hold(target: &Weak<Target>) -> Arc<Target> {
+    loop {
+        match target.upgrade() {
+            Some(target) => return target,
+            None => thread::park(),
+        }
+    }
+}
+
+fn device_path(config: &NodeConfig, path: &Path) -> PathBuf {
+    if PciAddress::in_path(path).is_some() { path.into() } else { config.path(path) }
 }
 
 /// Formats the devices and founds the metadata, unless the node has been part of a cluster.
@@ -108,7 +137,7 @@ pub fn bootstrap(config: &NodeConfig, force: bool) -> Result<()> {
     let nodes: Vec<NodeId> = config.control_addresses().into_keys().collect();
     let (cluster, create_bytes) = (config.cluster.0, config.device_size.map(|size| size.0));
     sluicefs_meta::bootstrap(&config.path(&config.metadata), NodeId(config.id), &nodes, || {
-        for path in config.devices.iter().map(|path| config.path(path)) {
+        for path in config.devices.iter().map(|path| device_path(config, path)) {
             // An interrupted bootstrap may have formatted it already.
             if !Drive::open(&path, cluster).is_ok_and(|drive| drive.usage().shards == 0) {
                 Drive::format(&path, &FormatOptions { cluster, create_bytes, force })?;
@@ -121,7 +150,7 @@ pub fn bootstrap(config: &NodeConfig, force: bool) -> Result<()> {
 fn open_drive(config: &NodeConfig, path: &Path) -> Result<Drive> {
     use sluicefs_target::Error::{Blank, Missing, NoSuperblock, Occupied, OtherCluster, Shrunk};
     // These errors suggest formatting, which is no cure for a node that has been running.
-    Drive::open(&config.path(path), config.cluster.0).map_err(|error| match error {
+    Drive::open(&device_path(config, path), config.cluster.0).map_err(|error| match error {
         Blank { .. }
         | Missing { .. }
         | Occupied { .. }
@@ -149,13 +178,15 @@ fn carry_out(target: &Target, placed: &PlacedVolume) -> Result<(), String> {
     done.map_err(|error| error.to_string())
 }
 
-fn report(node: &Node, target: &Target) -> NodeReport {
+fn report(node: &Node, target: &Target, monitors: &[Option<Monitor>]) -> NodeReport {
     let (devices, loads) = target
         .usage()
         .into_iter()
-        .map(|usage| {
+        .zip(monitors)
+        .map(|(usage, monitor)| {
             let id = usage.id.0;
-            let load = DeviceLoad { id, used_bytes: usage.used_bytes, failed: usage.failed };
+            let drive = monitor.as_ref().map(|monitor| drive_report(monitor.report()));
+            let load = DeviceLoad { id, used_bytes: usage.used_bytes, failed: usage.failed, drive };
             (Device { id, capacity_bytes: usage.capacity_bytes }, load)
         })
         .unzip();

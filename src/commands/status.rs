@@ -13,6 +13,7 @@ use sluicefs_proto::id::{DeviceId, FilesystemId};
 use sluicefs_proto::limits::REPORT_INTERVAL;
 use sluicefs_proto::message::{self, NodeStatus, Presence, Summary};
 
+use super::device::{DriveRow, print_drives};
 use crate::config;
 use crate::text::{size, table};
 
@@ -54,6 +55,8 @@ struct DeviceRow {
     capacity_bytes: u64,
     used_bytes: u64,
     failed: bool,
+    /// Null unless the userspace driver has it.
+    drive: Option<DriveRow>,
 }
 
 /// What only the filesystem's own group knows is null while that has no quorum.
@@ -109,12 +112,13 @@ fn node_row(status: &NodeStatus) -> NodeRow {
     let node = status.node.clone().unwrap_or_default();
     let device_row = |device: &message::Device| {
         let load =
-            status.loads.iter().find(|load| load.id == device.id).copied().unwrap_or_default();
+            status.loads.iter().find(|load| load.id == device.id).cloned().unwrap_or_default();
         DeviceRow {
             id: DeviceId(device.id).to_string(),
             capacity_bytes: device.capacity_bytes,
             used_bytes: load.used_bytes,
             failed: load.failed,
+            drive: load.drive.map(DriveRow::from),
         }
     };
     NodeRow {
@@ -168,7 +172,7 @@ fn print(status: &Status) -> io::Result<()> {
     )?;
     let rows =
         status.nodes.iter().flat_map(|node| node.devices.iter().map(move |device| (node, device)));
-    let cells = rows.map(|(node, device)| {
+    let cells = rows.clone().map(|(node, device)| {
         let state = match (node.up, device.failed) {
             (false, _) => "down",
             (true, true) => "failed",
@@ -186,6 +190,8 @@ fn print(status: &Status) -> io::Result<()> {
     });
     table(&mut out, ["NODE", "STATE", "CONTROL", "FABRIC", "DEVICE", "USED", "CAPACITY"], cells)?;
     writeln!(out)?;
+    let drives = rows.filter_map(|(node, it)| Some((node.id, &*it.id, it.drive.as_ref()?)));
+    print_drives(&mut out, drives)?;
     print_filesystems(&mut out, &status.filesystems)
 }
 

@@ -1,11 +1,11 @@
 //! The `uring` device: a block device or a file, with the page cache bypassed.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::sync::Arc;
 
-use rustix::fs::{Advice, FallocateFlags, OFlags, fadvise, fcntl_getfl, fcntl_setfl};
+use rustix::fs::{Advice, FallocateFlags, OFlags, fadvise, fcntl_getfl, fcntl_setfl, major, minor};
 
 use super::threads::{ThreadQueue, Workers};
 use super::uring::{self, UringQueue};
@@ -33,6 +33,7 @@ pub struct FileDevice {
     file: Arc<File>,
     blocks: u64,
     io: FileIo,
+    is_polled: bool,
     workers: Option<Arc<Workers>>,
 }
 
@@ -59,15 +60,32 @@ impl FileDevice {
             );
             io = FileIo::Threads;
         }
+        let is_polled = io == FileIo::Uring && has_poll_queues(&file);
         let file = Arc::new(file);
         let workers = (io != FileIo::Uring).then(|| Workers::start(&file)).transpose()?;
-        Ok(Self { name, file, blocks: size_bytes / BLOCK_BYTES as u64, io, workers })
+        Ok(Self { name, file, blocks: size_bytes / BLOCK_BYTES as u64, io, is_polled, workers })
     }
 
     /// How the file is really driven.
     pub fn io(&self) -> FileIo {
         self.io
     }
+
+    /// Whether reads and writes are polled for, with no interrupt.
+    pub fn is_polled(&self) -> bool {
+        self.is_polled
+    }
+}
+
+/// Whether it is a block device whose driver keeps queues that raise no interrupt.
+fn has_poll_queues(file: &File) -> bool {
+    let Some(node) = file.metadata().ok().filter(|it| it.file_type().is_block_device()) else {
+        return false;
+    };
+    let folder = format!("/sys/dev/block/{}:{}", major(node.rdev()), minor(node.rdev()));
+    // A partition uses the queues of its disk.
+    let says = |queue| fs::read(format!("{folder}/{queue}/io_poll")).is_ok_and(|it| it == b"1\n");
+    says("queue") || says("../queue")
 }
 
 /// Turns `O_DIRECT` on, unless reading a block that way fails.
@@ -100,7 +118,7 @@ impl Device for FileDevice {
     fn queue(&self) -> io::Result<Box<dyn Queue>> {
         Ok(match &self.workers {
             Some(workers) => Box::new(ThreadQueue::new(Arc::clone(workers))?),
-            None => Box::new(UringQueue::new(Arc::clone(&self.file))?),
+            None => Box::new(UringQueue::new(Arc::clone(&self.file), self.is_polled)?),
         })
     }
 }

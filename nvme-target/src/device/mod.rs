@@ -5,6 +5,7 @@ mod file;
 mod memory;
 mod threads;
 mod uring;
+pub mod vfio;
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -29,6 +30,11 @@ pub trait Device: Send + Sync {
 
     /// Opens a queue, for use by one thread at a time.
     fn queue(&self) -> io::Result<Box<dyn Queue>>;
+
+    /// Its health, if it is a drive that the system's own tools can't see.
+    fn monitor(&self) -> Option<vfio::Monitor> {
+        None
+    }
 }
 
 /// One thread's way to a device. Neither method waits for the device.
@@ -40,7 +46,8 @@ pub trait Queue: Send {
     fn poll(&mut self) -> Option<(Io, io::Result<()>)>;
 
     /// A descriptor that becomes readable when an operation finishes after `poll` returned `None`.
-    /// A queue without one must be polled for as long as it has work.
+    /// While a queue gives none, it must be polled for as long as it has work. If it ever gives
+    /// one, it gives that same one whenever it is idle.
     fn readiness(&self) -> Option<BorrowedFd<'_>>;
 }
 

@@ -20,6 +20,10 @@ const MAX_RETRIES: u8 = 8;
 
 pub(super) struct UringQueue {
     ring: IoUring,
+    /// For reads and writes, if the drive can be polled. Such a ring takes no flush or zeroing.
+    polled: Option<IoUring>,
+    /// How many of the started requests are on that ring.
+    polled_count: usize,
     file: Arc<File>,
     operations: Slab<Operation>,
     /// Requests that the kernel has been given, by their `user_data`.
@@ -61,10 +65,21 @@ pub(super) fn check_available() -> io::Result<()> {
     }
 }
 
+fn enter(ring: &IoUring) {
+    if let Err(error) = ring.submit() {
+        // The kernel is short of memory or was interrupted. The entries stay in the ring.
+        tracing::debug!(%error, "io_uring took no requests; they go with the next poll");
+    }
+}
+
 impl UringQueue {
-    pub(super) fn new(file: Arc<File>) -> io::Result<Self> {
+    pub(super) fn new(file: Arc<File>, is_polled: bool) -> io::Result<Self> {
         Ok(Self {
             ring: IoUring::new(DEPTH)?,
+            polled: is_polled
+                .then(|| IoUring::builder().setup_iopoll().build(DEPTH))
+                .transpose()?,
+            polled_count: 0,
             file,
             operations: Slab::new(),
             started: Slab::new(),
@@ -90,18 +105,40 @@ impl UringQueue {
         while self.started.len() < DEPTH as usize
             && let Some(request) = self.backlog.pop_front()
         {
+            let kind = self.operations[request.operation].io.kind;
+            let may_poll = matches!(kind, IoKind::Read | IoKind::Write) && request.retries == 0;
             let entry = self.entry(&request).user_data(self.started.insert(request) as u64);
+            let polled = self.polled.as_mut().filter(|_| may_poll);
+            self.polled_count += usize::from(polled.is_some());
             // SAFETY: the memory lies in a buffer that stays in `operations`, untouched, until
             // this request completes. `drop` waits for that, and keeps the file open till then.
-            let pushed = unsafe { self.ring.submission().push(&entry) };
+            let pushed = unsafe { polled.unwrap_or(&mut self.ring).submission().push(&entry) };
             pushed.expect("the ring has a slot for every started request");
         }
-        if !self.ring.submission().is_empty()
-            && let Err(error) = self.ring.submit()
-        {
-            // The kernel is short of memory or was interrupted. The entries stay in the ring.
-            tracing::debug!(%error, "io_uring took no requests; they go with the next poll");
+        if !self.ring.submission().is_empty() {
+            enter(&self.ring);
         }
+        // The kernel looks for a polled ring's completions only when it is entered.
+        if let Some(ring) = self.polled.as_mut().filter(|_| self.polled_count > 0)
+            && (!ring.submission().is_empty() || ring.completion().is_empty())
+        {
+            enter(ring);
+        }
+    }
+
+    /// A request that has ended, and its result.
+    fn reap(&mut self) -> Option<(Request, i32)> {
+        let ordinary = self.ring.completion().next();
+        let is_polled = ordinary.is_none();
+        let completion = ordinary.or_else(|| self.polled.as_mut()?.completion().next())?;
+        self.polled_count -= usize::from(is_polled);
+        let key = usize::try_from(completion.user_data()).expect("user data is a slab key");
+        // If the driver has lost its poll queues, the retry goes by the ordinary ring.
+        let is_refused = is_polled && completion.result() == -libc::EOPNOTSUPP;
+        Some((
+            self.started.remove(key),
+            if is_refused { -libc::EAGAIN } else { completion.result() },
+        ))
     }
 
     /// Accounts for one completion, and returns its operation if that was the last part of it.
@@ -171,10 +208,8 @@ impl Queue for UringQueue {
     fn poll(&mut self) -> Option<(Io, io::Result<()>)> {
         while !self.operations.is_empty() {
             self.start_backlog();
-            let completion = self.ring.completion().next()?;
-            let key = usize::try_from(completion.user_data()).expect("user data is a slab key");
-            let request = self.started.remove(key);
-            if let Some(operation) = self.complete(request, completion.result()) {
+            let (request, result) = self.reap()?;
+            if let Some(operation) = self.complete(request, result) {
                 return Some((operation.io, operation.result));
             }
         }
@@ -182,21 +217,24 @@ impl Queue for UringQueue {
     }
 
     fn readiness(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.ring.as_fd())
+        (self.polled_count == 0).then(|| self.ring.as_fd())
     }
 }
 
 impl Drop for UringQueue {
     fn drop(&mut self) {
-        let mut outstanding = self.started.len();
-        while outstanding > 0 {
-            match self.ring.submit_and_wait(1) {
-                Ok(_) => outstanding -= self.ring.completion().count(),
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(_) => {
-                    // The kernel may still write to these buffers, so they must never be reused.
-                    std::mem::forget(std::mem::take(&mut self.operations));
-                    return;
+        let polled = self.polled.as_mut().map(|ring| (ring, self.polled_count));
+        let ordinary = (&mut self.ring, self.started.len() - self.polled_count);
+        for (ring, mut outstanding) in polled.into_iter().chain([ordinary]) {
+            while outstanding > 0 {
+                match ring.submit_and_wait(1) {
+                    Ok(_) => outstanding -= ring.completion().count(),
+                    Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                    Err(_) => {
+                        // The kernel may still write to these buffers, so they are never reused.
+                        std::mem::forget(std::mem::take(&mut self.operations));
+                        return;
+                    }
                 }
             }
         }

@@ -36,6 +36,7 @@ mod command;
 mod fabrics;
 mod identify;
 mod log;
+mod pcie;
 mod status;
 pub mod tcp;
 mod vendor;
@@ -55,6 +56,7 @@ pub use identify::{
 pub use log::{
     DISCOVERY_NQN, DiscoveryEntry, DiscoveryHeader, HealthLog, Port, Transport, log_page,
 };
+pub use pcie::{PHASE_BIT, QueueCommand, register};
 pub use status::Status;
 pub use vendor::{
     LIST_BYTES, MAX_TICKETS, MAX_TRANSFER_BYTES, SHARD_SUBSYSTEM_NQN, ShardCommand, decode_entries,

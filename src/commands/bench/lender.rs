@@ -1,6 +1,6 @@
 //! Joins a node's target and its control port to the node's part in a survey.
 
-use std::sync::{Arc, mpsc};
+use std::sync::{Weak, mpsc};
 
 use anyhow::Result;
 use sluicefs_client::Cluster;
@@ -9,16 +9,19 @@ use sluicefs_proto::id::{DeviceId, NodeId};
 use sluicefs_proto::message::Volume;
 use sluicefs_target::Target;
 
-struct Lent(Arc<Target>);
+use crate::commands::node::hold;
+
+struct Lent(Weak<Target>);
 
 impl Lender for Lent {
     fn lend(&self, device: Option<DeviceId>, volume: &Volume) -> Result<(), String> {
-        let device = device.or_else(|| Some(self.0.usage().first()?.id)).unwrap_or_default();
-        self.0.put_volume(device, volume).map_err(|error| error.to_string())
+        let target = hold(&self.0);
+        let device = device.or_else(|| Some(target.usage().first()?.id)).unwrap_or_default();
+        target.put_volume(device, volume).map_err(|error| error.to_string())
     }
 
     fn take_back(&self, id: u64) {
-        if let Err(error) = self.0.delete_volume(id) {
+        if let Err(error) = hold(&self.0).delete_volume(id) {
             tracing::warn!("a scratch volume stays until the node restarts: {error}");
         }
     }
@@ -27,7 +30,7 @@ impl Lender for Lent {
 pub fn start(
     cluster: Cluster,
     id: NodeId,
-    target: Arc<Target>,
+    target: Weak<Target>,
     requests: mpsc::Receiver<Request>,
 ) -> Result<()> {
     let serve = move || node::serve(&cluster, id, &Lent(target), &requests);

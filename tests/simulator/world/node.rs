@@ -149,6 +149,9 @@ impl World {
             fabric_address: address_of(node).to_string(),
             devices: vec![Device { id, capacity_bytes: self.settings.capacity_bytes }],
         };
-        NodeReport { node: Some(node), loads: vec![DeviceLoad { id, used_bytes, failed: false }] }
+        NodeReport {
+            node: Some(node),
+            loads: vec![DeviceLoad { id, used_bytes, ..DeviceLoad::default() }],
+        }
     }
 }
