@@ -16,6 +16,7 @@ use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{
     self, Caller, Code, CreateFilesystem, Failure, GetCluster, GetSummary, Query, Summary, query,
 };
+use sluicefs_proto::nvme::Port;
 use sluicefs_proto::shard::MAX_SHARD_BYTES;
 
 use crate::environment::{Environment, LinkError, Retry};
@@ -98,6 +99,11 @@ impl Cluster {
         for node in cluster.nodes.iter().filter_map(|status| status.node.as_ref()) {
             controls.extend(node.control_address.parse().map(|address| (node.id, address)));
             if let Ok(target) = node.fabric_address.parse::<SocketAddr>() {
+                let ports: Vec<Port> =
+                    node.ports.iter().filter_map(|port| Port::parse(port)).collect();
+                if !ports.is_empty() {
+                    self.environment().shards.route(target, &ports);
+                }
                 map.targets.extend(node.devices.iter().map(|device| (DeviceId(device.id), target)));
             }
         }

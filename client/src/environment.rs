@@ -12,6 +12,7 @@ use sluicefs_proto::id::GroupId;
 use sluicefs_proto::message::Failure;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
+use sluicefs_proto::nvme::Port;
 use sluicefs_proto::shard::ShardError;
 use sluicefs_proto::ticket::SignedTicket;
 
@@ -39,6 +40,9 @@ pub trait Metadata: Send + Sync {
 pub trait Shards: Send + Sync {
     /// Makes a ticket apply to all later commands.
     fn present(&self, ticket: SignedTicket);
+
+    /// Names all the ports of the node at `target`, for an environment that has several paths.
+    fn route(&self, _target: SocketAddr, _ports: &[Port]) {}
 
     /// Starts one command. The future always ends, with `Unreachable` if the target stalls.
     fn submit(

@@ -23,7 +23,9 @@ mod session;
 mod stripe;
 mod volumes;
 
-pub use sluicefs_fabric::{BufferPool, DeviceAddress, ShardOp, ShardOutput};
+pub use sluicefs_fabric::{
+    BufferPool, CallerMemory, DeviceAddress, ShardOp, ShardOutput, TransportChoice,
+};
 pub use sluicefs_proto::id::InodeId;
 pub use sluicefs_proto::message::{Caller, Inode, Listing, NewTime, SetAttributes};
 

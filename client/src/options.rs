@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use sluicefs_fabric::TransportChoice;
 use sluicefs_proto::tls::Identity;
 
 /// Where a cluster is, and how to be let in.
@@ -38,6 +39,10 @@ pub struct Options {
     pub io_threads: usize,
     /// Whether data on the wire carries NVMe/TCP digests.
     pub digests: bool,
+    /// Which transports data may take.
+    pub transport: TransportChoice,
+    /// The IP traffic class of data: four times its DSCP.
+    pub traffic_class: Option<u8>,
 }
 
 impl Default for Options {
@@ -49,6 +54,8 @@ impl Default for Options {
             chunk_bytes: 2 << 20,
             io_threads: cores.div_ceil(8).min(8),
             digests: true,
+            transport: TransportChoice::Auto,
+            traffic_class: None,
         }
     }
 }

@@ -1,7 +1,8 @@
 //! NVMe-oF queue pairs, both ends, and the memory that their data moves through.
 //!
-//! This crate owns sockets but no thread, reads no clock and keeps no global state: its callers
-//! poll it, and tell it the time. It stores nothing and checks no ticket. What a command means is
+//! This crate owns sockets but no thread, reads no clock and keeps no global state but the open
+//! RDMA devices: its callers poll it, and tell it the time.
+//! It stores nothing and checks no ticket. What a command means is
 //! for the controller behind a [`target::TargetQueue`] to say.
 //!
 //! The path of one put:
@@ -16,16 +17,20 @@
 //!    digest is checked piece by piece.
 //! 5. The controller completes the request, and [`Host::poll_completion`] returns the put.
 //!
-//! `docs/fabric.md` describes what travels on the wire.
+//! `docs/fabric.md` and `docs/rdma.md` describe what travels on the wire.
 
 pub mod digest;
 mod host;
 pub mod memory;
 mod objects;
+#[cfg(feature = "rdma")]
+pub mod rdma;
 pub mod target;
 pub mod tcp;
+pub mod transport;
 
 pub use host::{BlockError, BlockHost, DeviceAddress, Host, HostOptions, ShardOp, ShardOutput};
-pub use memory::{Buffer, BufferPool, MAX_BUFFER_BYTES, PAGE_BYTES, Payload};
+pub use memory::{Buffer, BufferPool, CallerMemory, MAX_BUFFER_BYTES, PAGE_BYTES, Payload};
 pub use objects::Objects;
 pub use tcp::CloseReason;
+pub use transport::TransportChoice;

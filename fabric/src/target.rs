@@ -122,6 +122,9 @@ pub trait TargetQueue {
     /// The next event. `None` ends the turn: nothing more has come, or the queue has had its share.
     fn poll(&mut self) -> Option<Event>;
 
+    /// The descriptors that it takes, as Identify's SGLS field gives them.
+    fn descriptor_support(&self) -> u32;
+
     /// Gives the queue the id, size and flow control of a Connect that the controller accepts.
     /// Call it before completing that Connect.
     fn bind(&mut self, connect: &Connect);

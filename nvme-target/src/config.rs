@@ -6,10 +6,11 @@ use std::time::Duration;
 use rustix::thread::CpuSet;
 use sluicefs_proto::ticket::TicketKey;
 
-use crate::Error;
 use crate::reactor::MIN_BUFFER_BYTES;
+use crate::{Error, TransportChoice};
 
 const MAX_REACTORS: usize = 256;
+const MAX_ADDRESSES: usize = 16;
 const MAX_CONNECTIONS: usize = 65_000;
 
 /// What a reactor does when it has nothing to do.
@@ -25,8 +26,14 @@ pub enum Poll {
 /// The settings of a target.
 #[derive(Clone, Debug)]
 pub struct TargetConfig {
-    /// Where to listen for NVMe/TCP. Port zero picks a free one.
+    /// Where to listen. Port zero picks a free one.
     pub listen: SocketAddr,
+    /// Its addresses on other NICs.
+    pub also_listen: Vec<SocketAddr>,
+    /// What to serve at each address.
+    pub transport: TransportChoice,
+    /// The IP traffic class of its packets: four times their DSCP.
+    pub traffic_class: Option<u8>,
     /// The key that tickets must be signed with.
     pub ticket_key: TicketKey,
     /// How many reactor threads.
@@ -50,6 +57,9 @@ impl TargetConfig {
             listen,
             ticket_key,
             reactors: 1,
+            also_listen: Vec::new(),
+            transport: TransportChoice::Auto,
+            traffic_class: None,
             cores: Vec::new(),
             poll: Poll::Adaptive,
             buffer_bytes: 256 << 20,
@@ -78,6 +88,8 @@ impl TargetConfig {
             format!(
                 "max_connections is {max_connections}; give a number from 2 to {MAX_CONNECTIONS}"
             )
+        } else if self.also_listen.len() >= MAX_ADDRESSES {
+            format!("a target listens on at most {MAX_ADDRESSES} addresses; give fewer")
         } else if self.stall_timeout < Duration::from_millis(500) {
             format!("stall_timeout is {:?}; give at least 500 ms", self.stall_timeout)
         } else {

@@ -43,6 +43,7 @@ pub use config::{Poll, TargetConfig};
 pub use device::{FileIo, MemoryDevice};
 pub use drive::{Drive, FormatOptions, MIN_DEVICE_BYTES};
 pub use error::Error;
+pub use sluicefs_fabric::TransportChoice;
 pub use store::{DeviceUsage, InlineStore, Recovery, Reply};
 pub use target::Target;
 pub use volume::VolumeInfo;

@@ -5,12 +5,11 @@ use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
-use mio::net::TcpListener;
 use parking_lot::Mutex;
 use rustix::thread::{CpuSet, sched_setaffinity};
 use sluicefs_proto::id::DeviceId;
 use sluicefs_proto::message::Volume;
-use sluicefs_proto::nvme::{NamespaceList, Port, Transport};
+use sluicefs_proto::nvme::{NamespaceList, Port};
 
 use crate::controller::{Catalog, Gauge};
 use crate::reactor::{Attachment, Errands, Listener, Mailbox, Parts, Reactor};
@@ -19,7 +18,6 @@ use crate::{DeviceUsage, Drive, Error, TargetConfig, VolumeInfo};
 
 /// A running target. Dropping it closes its connections, joins its threads and unlocks its drives.
 pub struct Target {
-    address: SocketAddr,
     catalog: Arc<Catalog>,
     mailboxes: Arc<[Mailbox]>,
     threads: Vec<JoinHandle<()>>,
@@ -36,12 +34,9 @@ impl Target {
     pub fn start(config: TargetConfig, drives: Vec<Drive>) -> Result<Self, Error> {
         config.check()?;
         check_drives(&drives)?;
-        let refused = |cause| Error::Listen { address: config.listen, cause };
-        // `mio` sets SO_REUSEADDR, so a killed node can have its port back at once.
-        let socket = TcpListener::bind(config.listen).map_err(refused)?;
-        let address = socket.local_addr().map_err(refused)?;
-
-        let mut listener = Some(Listener::new(socket, config.max_connections));
+        let listener = Listener::bind(&config)?;
+        let ports = listener.ports();
+        let mut listener = Some(listener);
         let reactors = (0..config.reactors).map(|_| Parts::new(listener.take()));
         let (mut reactors, mailboxes): (Vec<_>, Vec<_>) =
             reactors.collect::<Result<_, _>>().map_err(Error::Reactor)?;
@@ -57,39 +52,33 @@ impl Target {
             }
         }
 
-        let ports = vec![Port { transport: Transport::Tcp, address }];
         let (answer, answers) = mpsc::channel();
         let catalog =
-            Arc::new(Catalog::new(config.ticket_key, config.stall_timeout, ports, gauges));
-        let mut target = Self {
-            address,
-            catalog,
-            mailboxes: mailboxes.into(),
-            threads: Vec::new(),
-            volumes: None,
-        };
-        let buffer_bytes = config.buffer_bytes / config.reactors;
+            Arc::new(Catalog::new(config.ticket_key.clone(), config.stall_timeout, ports, gauges));
+        let mut target =
+            Self { catalog, mailboxes: mailboxes.into(), threads: Vec::new(), volumes: None };
+
         for (parts, index) in reactors.into_iter().zip(0..) {
             let (catalog, mailboxes) = (Arc::clone(&target.catalog), Arc::clone(&target.mailboxes));
-            let reactor = Reactor::new(
-                index,
-                parts,
-                catalog,
-                mailboxes,
-                answer.clone(),
-                config.poll,
-                buffer_bytes,
-            );
-            target.spawn(index, reactor, config.cores.get(usize::from(index)).copied())?;
+            let core = config.cores.get(usize::from(index)).copied();
+            let (answer, config) = (answer.clone(), config.clone());
+            target.spawn(index, core, move || {
+                Reactor::new(index, parts, catalog, mailboxes, answer, &config)
+            })?;
         }
         let errands = Errands::new(Arc::clone(&target.mailboxes), owners, answers);
         target.volumes = Some(Manager::start(Arc::clone(&target.catalog), errands).into());
         Ok(target)
     }
 
-    /// Where it listens.
+    /// Its first address.
     pub fn local_addr(&self) -> SocketAddr {
-        self.address
+        self.ports()[0].address
+    }
+
+    /// All that it listens on.
+    pub fn ports(&self) -> &[Port] {
+        &self.catalog.ports
     }
 
     /// How full each device is, in the order they were given.
@@ -118,14 +107,23 @@ impl Target {
         self.volumes.as_ref().expect("the target has started")
     }
 
-    fn spawn(&mut self, index: u16, reactor: Reactor, core: Option<usize>) -> Result<(), Error> {
+    fn spawn(
+        &mut self,
+        index: u16,
+        core: Option<usize>,
+        make: impl FnOnce() -> std::io::Result<Reactor> + Send + 'static,
+    ) -> Result<(), Error> {
         let guard = StopOnPanic(Arc::clone(&self.catalog), Arc::clone(&self.mailboxes));
         let (report, pinned) = mpsc::sync_channel(1);
         let thread = thread::Builder::new().name(format!("reactor-{index}")).spawn(move || {
             let _guard = guard;
-            // If this fails the target is dropped, which stops the reactor.
-            let _ = report.send(core.map_or(Ok(()), pin));
-            reactor.run();
+            match core.map_or(Ok(()), pin).and_then(|()| make().map_err(Error::Reactor)) {
+                Ok(reactor) => {
+                    drop(report.send(Ok(())));
+                    reactor.run();
+                }
+                Err(error) => drop(report.send(Err(error))),
+            }
         });
         self.threads.push(thread.map_err(Error::Reactor)?);
         pinned.recv().expect("the thread reports before it can panic")
@@ -175,6 +173,6 @@ impl Drop for Target {
 
 impl std::fmt::Debug for Target {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Target({}, {} reactors)", self.address, self.threads.len())
+        write!(f, "Target({}, {} reactors)", self.local_addr(), self.threads.len())
     }
 }

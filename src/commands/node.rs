@@ -84,13 +84,14 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
         },
     )?;
 
-    let options = Options { timeout: KEEPER_TIMEOUT, io_threads: 1, ..Options::default() };
+    let options = Options { timeout: KEEPER_TIMEOUT, io_threads: 1, ..config.client_options() };
     let cluster = Cluster::connect(&access, options)?;
     let clock = Arc::clone(&cluster.environment().clock);
     let node = Node {
         id: id.0,
         control_address: listen.to_string(),
         fabric_address: config.fabric.to_string(),
+        ports: target.ports().iter().map(ToString::to_string).collect(),
         devices: Vec::new(),
     };
     let sweep_interval = config.sweep_interval.map_or(SWEEP_INTERVAL, |interval| interval.0);
@@ -99,11 +100,12 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     thread::Builder::new()
         .name("volumes".into())
         .spawn(move || keep_volumes(&watched, id, |placed| carry_out(&hold(&served), placed)))?;
+    let ports = node.ports.join(" and ");
     let reported = Arc::downgrade(&target);
     let report = move || report(&node, &hold(&reported), &monitors);
     let keeper = Keeper::new(cluster, ticket_key, sweep_interval, report);
     clock.spawn(keeper.run().boxed());
-    tracing::info!("node {id} serves metadata on {listen} and shards on {}", config.fabric);
+    tracing::info!("node {id} serves metadata on {listen} and shards on {ports}");
 
     signals.forever().next();
     drop(server);

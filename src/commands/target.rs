@@ -7,10 +7,11 @@ use std::str::FromStr;
 use anyhow::{Context, Result, bail};
 use signal_hook::iterator::Signals;
 use sluicefs_proto::message::{Access, Volume};
+use sluicefs_proto::nvme::Port;
 use sluicefs_proto::ticket::TicketKey;
 use sluicefs_target::{Drive, Error, FormatOptions, Poll, Target, TargetConfig};
 
-use crate::config::{self, AccessFlags, Address, PollMode, Size};
+use crate::config::{self, AccessFlags, Address, PollMode, Size, TransportMode};
 use crate::process::{self, STOP_SIGNALS};
 use crate::text::size;
 
@@ -19,9 +20,15 @@ const NO_CLUSTER: u128 = 0;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Serve NVMe/TCP here
+    /// Serve here; may be repeated, for each NIC
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:4420")]
-    listen: Address,
+    listen: Vec<Address>,
+    /// What to serve: auto is TCP, and RDMA too where it works
+    #[arg(long, default_value = "auto")]
+    transport: TransportMode,
+    /// The IP traffic class of its packets: four times their DSCP
+    #[arg(long, value_name = "0..255")]
+    traffic_class: Option<u8>,
     /// A block device or a file, which is formatted if it is blank; may be repeated
     #[arg(long = "device", value_name = "PATH", required_unless_present = "memory")]
     devices: Vec<PathBuf>,
@@ -89,7 +96,10 @@ pub fn run(args: Args) -> Result<()> {
         reactors: args.cores.len().max(1),
         cores: args.cores,
         poll: Poll::from(args.poll),
-        ..TargetConfig::new(args.listen.0, TicketKey::derive(&secret))
+        also_listen: args.listen[1..].iter().map(|address| address.0).collect(),
+        transport: args.transport.into(),
+        traffic_class: args.traffic_class,
+        ..TargetConfig::new(args.listen[0].0, TicketKey::derive(&secret))
     };
     let target = Target::start(config, drives.chain(in_memory).collect::<Result<_, _>>()?)?;
     for name in &args.deletions {
@@ -139,5 +149,9 @@ fn announce(target: &Target) -> io::Result<()> {
     for served in target.volumes() {
         writeln!(out, "volume {} is {}", served.volume.name, served.volume.nqn())?;
     }
-    writeln!(out, "ready: serving NVMe/TCP on {}", target.local_addr())
+    let named = |port: &Port| {
+        format!("NVMe/{} on {}", port.transport.to_string().to_uppercase(), port.address)
+    };
+    let ports: Vec<String> = target.ports().iter().map(named).collect();
+    writeln!(out, "ready: serving {}", ports.join(" and "))
 }

@@ -8,7 +8,7 @@ use futures::executor::block_on;
 use serde::{Deserialize, Serialize};
 use sluicefs_client::{Access, Cluster, Credential, Options};
 
-use super::{Address, Interval, Size};
+use super::{Address, Interval, Size, TransportMode};
 
 /// How long a command waits for a cluster that it has not yet heard from. It covers an election.
 const FIRST_CONTACT: Duration = Duration::from_secs(8);
@@ -25,11 +25,23 @@ pub struct ClientConfig {
     pub timeout: Option<Interval>,
     pub io_threads: Option<usize>,
     pub digests: Option<bool>,
+    pub transport: Option<TransportMode>,
+    pub traffic_class: Option<u8>,
 }
 
 impl ClientConfig {
     pub fn new(nodes: Vec<Address>, token: String, ca: String) -> Self {
-        Self { nodes, token, ca, memory: None, timeout: None, io_threads: None, digests: None }
+        Self {
+            nodes,
+            token,
+            ca,
+            memory: None,
+            timeout: None,
+            io_threads: None,
+            digests: None,
+            transport: None,
+            traffic_class: None,
+        }
     }
 
     pub fn load(path: &Path) -> Result<Self> {
@@ -57,6 +69,8 @@ impl ClientConfig {
             timeout: self.timeout.map_or(defaults.timeout, |timeout| timeout.0),
             io_threads: self.io_threads.unwrap_or(defaults.io_threads),
             digests: self.digests.unwrap_or(defaults.digests),
+            transport: self.transport.map_or(defaults.transport, Into::into),
+            traffic_class: self.traffic_class,
             ..defaults
         }
     }

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 
 pub use self::access::AccessFlags;
 pub use self::client::ClientConfig;
-pub use self::node::{NodeConfig, PollMode};
+pub use self::node::{NodeConfig, PollMode, TransportMode};
 pub use self::values::{Address, ClusterId, Interval, Size};
 
 pub const VARIABLE: &str = "SLUICEFS_CONFIG";

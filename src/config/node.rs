@@ -10,7 +10,7 @@ use sluicefs_meta::Credentials;
 use sluicefs_proto::id::NodeId;
 use sluicefs_proto::ticket::TicketKey;
 use sluicefs_proto::tls::Identity;
-use sluicefs_target::{Poll, TargetConfig};
+use sluicefs_target::{Poll, TargetConfig, TransportChoice};
 
 use super::{Address, ClusterId, Interval, Size, read_secret, read_text};
 
@@ -20,6 +20,11 @@ pub struct NodeConfig {
     pub id: u64,
     pub cluster: ClusterId,
     pub fabric: Address,
+    /// Its fabric addresses on other NICs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub more_fabrics: Vec<Address>,
+    pub transport: Option<TransportMode>,
+    pub traffic_class: Option<u8>,
     pub metadata: PathBuf,
     pub devices: Vec<PathBuf>,
     pub device_size: Option<Size>,
@@ -56,6 +61,24 @@ impl From<PollMode> for Poll {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum TransportMode {
+    Auto,
+    Rdma,
+    Tcp,
+}
+
+impl From<TransportMode> for TransportChoice {
+    fn from(mode: TransportMode) -> Self {
+        match mode {
+            TransportMode::Auto => Self::Auto,
+            TransportMode::Rdma => Self::Rdma,
+            TransportMode::Tcp => Self::Tcp,
+        }
+    }
+}
+
 impl NodeConfig {
     pub fn load(path: &Path) -> Result<Self> {
         let mut config: Self = super::load(path)?;
@@ -72,7 +95,7 @@ impl NodeConfig {
             "[nodes] lacks this node; add `{id} = \"HOST:PORT\"`"
         );
         let mut seen = BTreeSet::new();
-        for Address(address) in self.nodes.values().chain([&self.fabric]) {
+        for Address(address) in self.nodes.values().chain(self.fabrics()) {
             ensure!(
                 seen.insert(address),
                 "{address} is given twice; each port needs its own address"
@@ -80,6 +103,20 @@ impl NodeConfig {
         }
         ensure!(!self.devices.is_empty(), "`devices` is empty; name a block device or a file");
         Ok(())
+    }
+
+    pub fn fabrics(&self) -> impl Iterator<Item = &Address> {
+        [&self.fabric].into_iter().chain(&self.more_fabrics)
+    }
+
+    /// For what the node does as a client of the others.
+    pub fn client_options(&self) -> sluicefs_client::Options {
+        let transport = self.transport.map(Into::into).unwrap_or_default();
+        sluicefs_client::Options {
+            transport,
+            traffic_class: self.traffic_class,
+            ..Default::default()
+        }
     }
 
     pub fn path(&self, path: &Path) -> PathBuf {
@@ -101,6 +138,9 @@ impl NodeConfig {
         let defaults = TargetConfig::new(self.fabric.0, ticket_key);
         let cores = self.cores.clone().unwrap_or_default();
         TargetConfig {
+            also_listen: self.more_fabrics.iter().map(|address| address.0).collect(),
+            transport: self.transport.map_or(defaults.transport, Into::into),
+            traffic_class: self.traffic_class,
             reactors: self.reactors.unwrap_or(cores.len().max(defaults.reactors)),
             cores,
             poll: self.poll.map_or(defaults.poll, Poll::from),

@@ -20,6 +20,7 @@ use sluicefs_fabric::{DeviceAddress, HostOptions, ShardOp, ShardOutput};
 use sluicefs_proto::id::GroupId;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
+use sluicefs_proto::nvme::Port;
 use sluicefs_proto::shard::ShardError;
 use sluicefs_proto::ticket::SignedTicket;
 
@@ -50,7 +51,12 @@ pub fn start(access: &Access, options: &Options) -> Result<Environment, Error> {
         timers: Arc::default(),
         started: Instant::now(),
     };
-    let host = HostOptions { digests: options.digests, ..HostOptions::default() };
+    let host = HostOptions {
+        digests: options.digests,
+        transport: options.transport,
+        traffic_class: options.traffic_class,
+        ..HostOptions::default()
+    };
     for number in 0..options.io_threads.max(1) {
         let timers = (number == 0).then(|| Arc::clone(&runtime.timers));
         let spawned =
@@ -85,6 +91,10 @@ impl Metadata for Runtime {
 impl Shards for Runtime {
     fn present(&self, ticket: SignedTicket) {
         self.mailboxes.iter().for_each(|mailbox| mailbox.post(Job::Present(ticket)));
+    }
+
+    fn route(&self, target: SocketAddr, ports: &[Port]) {
+        self.mailboxes.iter().for_each(|mailbox| mailbox.post(Job::Route(target, ports.to_vec())));
     }
 
     fn submit(

@@ -15,6 +15,7 @@ use mio::{Events, Poll, Token};
 use sluicefs_fabric::{DeviceAddress, Host, HostOptions, ShardOp, ShardOutput};
 use sluicefs_proto::id::GroupId;
 use sluicefs_proto::message::request::Ask;
+use sluicefs_proto::nvme::Port;
 use sluicefs_proto::shard::ShardError;
 use sluicefs_proto::ticket::SignedTicket;
 
@@ -35,6 +36,7 @@ pub enum Job {
     Call { node: SocketAddr, group: GroupId, ask: Ask, reply: Reply },
     Submit { to: DeviceAddress, op: ShardOp, reply: ShardReply },
     Present(SignedTicket),
+    Route(SocketAddr, Vec<Port>),
     Stop,
 }
 
@@ -112,6 +114,7 @@ impl IoThread {
                     }
                     Job::Submit { to, op, reply } => self.host.submit(now, to, op, reply),
                     Job::Present(ticket) => self.host.present(ticket),
+                    Job::Route(target, ports) => self.host.route(target, &ports),
                     Job::Stop => return,
                 }
             }

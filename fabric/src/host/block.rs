@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use mio::{Events, Poll, Token};
 use sluicefs_proto::nvme::{
     AdminCommand, BlockCommand, Blocks, IDENTIFY_BYTES, Identify, IdentifyNamespace,
-    MAX_COMMAND_BLOCKS, Nqn, Status,
+    MAX_COMMAND_BLOCKS, Nqn, Port, Status,
 };
 use zerocopy::FromBytes;
 
@@ -15,6 +15,7 @@ use super::HostOptions;
 use super::context::Context;
 use super::controller::{Answer, Controller};
 use super::failure::Failure;
+use super::route;
 use crate::tcp::{Finished, Transfer};
 
 /// The most that this host moves in one command, whatever the target allows.
@@ -50,6 +51,7 @@ pub struct BlockHost<C = ()> {
     events: Events,
     context: Context,
     controller: Controller<C>,
+    port: Port,
     nsid: u32,
     blocks: u64,
     block_bytes: usize,
@@ -64,13 +66,36 @@ impl<C> BlockHost<C> {
         options: HostOptions,
     ) -> Result<Self, BlockError> {
         let subsystem = Nqn::new(nqn).ok_or(BlockError::Invalid("an NQN has 1 to 223 bytes"))?;
+        let mut failure = BlockError::Invalid("no transport is allowed");
+        for port in route::usable(options.transport, &route::ports_at(target)) {
+            match Self::connect_to(port, subsystem, nsid, options.clone()) {
+                Err(error @ BlockError::Connection(_)) => {
+                    tracing::debug!("can't use {port}: {error}");
+                    failure = error;
+                }
+                result => return result,
+            }
+        }
+        Err(failure)
+    }
+
+    /// The port that it has connected to.
+    pub fn port(&self) -> Port {
+        self.port
+    }
+
+    fn connect_to(
+        port: Port,
+        subsystem: Nqn,
+        nsid: u32,
+        options: HostOptions,
+    ) -> Result<Self, BlockError> {
         let poller = Poll::new().map_err(Failure::from)?;
         let context = Context::new(poller.registry().try_clone().map_err(Failure::from)?, options);
-        let controller =
-            Controller::connect(&context, Instant::now(), target, subsystem, Token(0))?;
+        let controller = Controller::connect(&context, Instant::now(), port, subsystem, Token(0))?;
         let events = Events::with_capacity(8);
         let mut host =
-            Self { poller, events, context, controller, nsid, blocks: 0, block_bytes: 0 };
+            Self { poller, events, context, controller, port, nsid, blocks: 0, block_bytes: 0 };
         while !host.controller.is_live() {
             if host.next_answer()?.is_none() && !host.controller.is_live() {
                 host.exchange(true)?;

@@ -3,21 +3,22 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::mem;
-use std::net::SocketAddr;
+
 use std::time::{Duration, Instant};
 
 use mio::Token;
 use mio::event::Event;
+use sluicefs_proto::nvme::rdma::Request;
 use sluicefs_proto::nvme::{
     ADMIN_QUEUE_ENTRIES, AdminCommand, Capabilities, Configuration, Connect, ControllerStatus,
     DYNAMIC_CONTROLLER_ID, DescriptorList, FabricsCommand, IDENTIFY_BYTES, Identify,
-    IdentifyController, NamespaceList, Nqn, Property, QueueCounts, Sqe, Status, feature,
+    IdentifyController, NamespaceList, Nqn, Port, Property, QueueCounts, Sqe, Status, feature,
 };
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
 use super::context::Context;
 use super::failure::Failure;
-use super::watched::Watched;
+use super::watched::{TOKENS_PER_QUEUE, Watched};
 use crate::tcp::{Finished, TcpHostQueue, Transfer};
 
 /// How soon to ask again a controller that is not yet ready.
@@ -66,9 +67,9 @@ pub(super) enum Answer<C> {
 }
 
 pub(super) struct Controller<C> {
-    target: SocketAddr,
+    target: Port,
     subsystem: Nqn,
-    /// The admin queue's. The I/O queue has the next.
+    /// The admin queue's. The I/O queue's come next.
     token: Token,
     admin: Watched<Step>,
     /// Each step here queues at most one more, and the caller bounds its own.
@@ -96,11 +97,11 @@ struct Scan {
 }
 
 impl<C> Controller<C> {
-    /// Starts to bring a controller up. It uses `token` and the one after.
+    /// Starts to bring a controller up. It uses the tokens of two queues, from `token` up.
     pub(super) fn connect(
         context: &Context,
         now: Instant,
-        target: SocketAddr,
+        target: Port,
         subsystem: Nqn,
         token: Token,
     ) -> Result<Self, Failure> {
@@ -116,7 +117,12 @@ impl<C> Controller<C> {
             target,
             subsystem,
             token,
-            admin: Watched::connect(context, target, token, ADMIN_QUEUE_ENTRIES - 1)?,
+            admin: Watched::connect(
+                context,
+                target,
+                token,
+                Request::new(0, ADMIN_QUEUE_ENTRIES - 1, 0),
+            )?,
             admin_backlog: VecDeque::from([(connect.encode(), data, Step::Connect)]),
             io: None,
             io_connect: None,
@@ -135,7 +141,7 @@ impl<C> Controller<C> {
     }
 
     pub(super) fn handle_event(&mut self, event: &Event) {
-        if event.token() == self.token {
+        if event.token().0 < self.token.0 + TOKENS_PER_QUEUE {
             self.admin.queue.handle_event(event);
         } else if let Some(io) = &mut self.io {
             io.queue.handle_event(event);
@@ -271,8 +277,8 @@ impl<C> Controller<C> {
 
     /// Closes both queues, and gives back the outstanding I/O commands in the order they came.
     pub(super) fn abandon(self, context: &Context) -> impl Iterator<Item = (C, Transfer)> + use<C> {
-        self.admin.deregister(context);
-        let commands = self.io.map(|io| io.deregister(context).abandon()).into_iter().flatten();
+        self.admin.abandon(context);
+        let commands = self.io.map(|io| io.abandon(context)).into_iter().flatten();
         commands.filter_map(|(context, transfer)| Some((context?, transfer)))
     }
 
@@ -370,8 +376,13 @@ impl<C> Controller<C> {
         self.namespaces = mem::take(&mut scan.found);
         self.scan = None;
         if self.io.is_none() {
-            let token = Token(self.token.0 + 1);
-            self.io = Some(Watched::connect(context, self.target, token, self.depth)?);
+            let token = Token(self.token.0 + TOKENS_PER_QUEUE);
+            self.io = Some(Watched::connect(
+                context,
+                self.target,
+                token,
+                Request::new(1, self.depth, self.id),
+            )?);
             self.io_connect = Some(Connect {
                 queue_id: 1,
                 sq_size: self.depth,

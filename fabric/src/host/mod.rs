@@ -7,6 +7,7 @@ mod failure;
 mod node;
 mod operation;
 mod options;
+mod route;
 mod tickets;
 mod watched;
 
@@ -16,6 +17,7 @@ use std::time::Instant;
 
 use mio::event::Event;
 use mio::{Registry, Token};
+use sluicefs_proto::nvme::Port;
 use sluicefs_proto::shard::ShardError;
 use sluicefs_proto::ticket::SignedTicket;
 
@@ -25,10 +27,13 @@ use node::{Completions, Node};
 use operation::Operation;
 pub use operation::{DeviceAddress, ShardOp, ShardOutput};
 pub use options::HostOptions;
+use route::Route;
 use tickets::Tickets;
 
-/// One for the admin queue and one for the I/O queue.
-const TOKENS_PER_NODE: usize = 2;
+use crate::tcp::Transfer;
+
+/// For the admin queue and the I/O queue.
+const TOKENS_PER_NODE: usize = 2 * watched::TOKENS_PER_QUEUE;
 
 /// Carries shard operations to their nodes. `C` is the caller's context for each operation.
 ///
@@ -44,9 +49,11 @@ pub struct Host<C> {
     context: Context,
     first_token: usize,
     tickets: Tickets,
-    /// One for each address ever used. Without a controller it is a few words.
+    /// One for each port ever used. Without a controller it is a few words.
     nodes: Vec<Node<C>>,
-    node_indices: HashMap<SocketAddr, usize>,
+    node_indices: HashMap<Port, usize>,
+    routes: Vec<Route>,
+    route_indices: HashMap<SocketAddr, usize>,
     completions: Completions<C>,
 }
 
@@ -59,6 +66,8 @@ impl<C> Host<C> {
             tickets: Tickets::default(),
             nodes: Vec::new(),
             node_indices: HashMap::new(),
+            routes: Vec::new(),
+            route_indices: HashMap::new(),
             completions: Completions::new(),
         }
     }
@@ -71,27 +80,61 @@ impl<C> Host<C> {
         self.nodes.iter_mut().for_each(Node::stir);
     }
 
-    /// Queues an operation. Those for one device are sent in order, and may complete in any. Its
+    /// Names all the ports of the node at `target`. Operations are spread over those of the best
+    /// transport that works, and one that a port fails is tried on each of the others.
+    pub fn route(&mut self, target: SocketAddr, ports: &[Port]) {
+        let index = *self.route_indices.entry(target).or_insert_with(|| {
+            self.routes.push(Route::default());
+            self.routes.len() - 1
+        });
+        if self.routes[index].ports == ports {
+            return;
+        }
+        let usable = route::usable(self.context.options.transport, ports);
+        if usable.is_empty() {
+            tracing::warn!(
+                "the node at {target} serves no transport that this host may use; check `transport`"
+            );
+        }
+        let path = |port| {
+            *self.node_indices.entry(port).or_insert_with(|| {
+                let token = Token(self.first_token + TOKENS_PER_NODE * self.nodes.len());
+                self.nodes.push(Node::new(port, token));
+                self.nodes.len() - 1
+            })
+        };
+        self.routes[index].paths = usable.into_iter().map(path).collect();
+        self.routes[index].ports = ports.to_vec();
+    }
+
+    /// Queues an operation. Those on one path are sent in order, and may complete in any. Its
     /// timeouts run from the `drive` that takes it up.
-    pub fn submit(&mut self, _now: Instant, to: DeviceAddress, op: ShardOp, context: C) {
+    pub fn submit(&mut self, now: Instant, to: DeviceAddress, op: ShardOp, context: C) {
         let (command, transfer) = op.into_command();
         if !command.is_valid() {
             return self.completions.push_back((context, Err(ShardError::Invalid)));
         }
-        let index = *self.node_indices.entry(to.target).or_insert_with(|| {
-            let token = Token(self.first_token + TOKENS_PER_NODE * self.nodes.len());
-            self.nodes.push(Node::new(to.target, token));
-            self.nodes.len() - 1
-        });
+        if !self.route_indices.contains_key(&to.target) {
+            self.route(to.target, &route::ports_at(to.target));
+        }
         let operation = Operation {
             context,
             device: to.device,
+            route: self.route_indices[&to.target],
+            tried: 0,
             command,
             ticket_serial: self.tickets.newest_serial(),
             progress_at_submit: None,
             rescanned: false,
         };
-        self.nodes[index].submit(operation, transfer);
+        self.dispatch(now, operation, transfer);
+    }
+
+    fn dispatch(&mut self, now: Instant, mut operation: Operation<C>, transfer: Transfer) {
+        match self.routes[operation.route].pick(&mut self.nodes, &mut operation.tried, now) {
+            Some(path) => self.nodes[path].submit(operation, transfer),
+            None => self.completions.push_back((operation.context, Err(ShardError::Unreachable))),
+        }
     }
 
     /// Takes note of a socket's readiness. It ignores an event whose token is not the host's.
@@ -106,10 +149,15 @@ impl<C> Host<C> {
     /// again if no event comes first: `now`, if a node stopped early to be fair to the others.
     pub fn drive(&mut self, now: Instant) -> Option<Instant> {
         let Self { context, tickets, completions, .. } = self;
-        self.nodes
-            .iter_mut()
-            .filter_map(|node| node.drive(context, tickets, now, completions))
-            .min()
+        let nodes = self.nodes.iter_mut();
+        let mut due = nodes.filter_map(|node| node.drive(context, tickets, now, completions)).min();
+        for index in 0..self.nodes.len() {
+            for (operation, transfer) in std::mem::take(&mut self.nodes[index].stranded) {
+                self.dispatch(now, operation, transfer);
+                due = Some(now);
+            }
+        }
+        due
     }
 
     /// The next operation that has completed.

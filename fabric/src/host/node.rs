@@ -1,13 +1,14 @@
-//! The shard operations bound for one node, and the controller that carries them while there is one.
+//! The shard operations bound for one port of a node, and the controller that carries them while there is one.
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
-use std::time::Instant;
+
+use std::time::{Duration, Instant};
 
 use mio::Token;
 use mio::event::Event;
 use sluicefs_proto::nvme::{
-    AdminCommand, LIST_BYTES, Nqn, SHARD_SUBSYSTEM_NQN, ShardCommand, Status, device_uuid,
+    AdminCommand, LIST_BYTES, Nqn, Port, SHARD_SUBSYSTEM_NQN, ShardCommand, Status, Transport,
+    device_uuid,
 };
 use sluicefs_proto::shard::ShardError;
 
@@ -20,10 +21,13 @@ use crate::tcp::{Finished, Transfer};
 
 pub(super) type Completions<C> = VecDeque<(C, Result<ShardOutput, ShardError>)>;
 
+/// How long a path that is down rests before it is probed.
+const PROBE_INTERVAL: Duration = Duration::from_secs(5);
+
 type Unsent<C> = (Operation<C>, Transfer);
 
 pub(super) struct Node<C> {
-    target: SocketAddr,
+    target: Port,
     token: Token,
     controller: Option<Controller<Operation<C>>>,
     presented: Presented,
@@ -37,6 +41,12 @@ pub(super) struct Node<C> {
     deadline: Option<Instant>,
     /// A node that stays down is logged once.
     reported_down: bool,
+    reported_up: bool,
+    /// While it is down: when to see whether it is back.
+    probe_at: Option<Instant>,
+    is_probing: bool,
+    /// Operations that this path has failed, for the host to give to another.
+    pub(super) stranded: Vec<Unsent<C>>,
 }
 
 /// How far the controller's tickets are up to date. They go in batches, one at a time.
@@ -48,8 +58,8 @@ struct Presented {
 }
 
 impl<C> Node<C> {
-    /// It uses `token` and the one after.
-    pub(super) fn new(target: SocketAddr, token: Token) -> Self {
+    /// It uses a controller's tokens, from `token` up.
+    pub(super) fn new(target: Port, token: Token) -> Self {
         Self {
             target,
             token,
@@ -61,6 +71,23 @@ impl<C> Node<C> {
             stirred: false,
             deadline: None,
             reported_down: false,
+            reported_up: false,
+            probe_at: None,
+            is_probing: false,
+            stranded: Vec::new(),
+        }
+    }
+
+    /// The lower, the better a path it is.
+    pub(super) fn rank(&self) -> (bool, Transport) {
+        (self.probe_at.is_some(), self.target.transport)
+    }
+
+    /// Connects with no operation waiting, so that none is held up if the path is still down.
+    pub(super) fn probe_if_due(&mut self, now: Instant) {
+        if self.controller.is_none() && self.probe_at.is_some_and(|due| due <= now) {
+            self.is_probing = true;
+            self.stir();
         }
     }
 
@@ -102,7 +129,7 @@ impl<C> Node<C> {
             turn = self.turn(context, tickets, now, completions);
         }
         self.deadline = turn.unwrap_or_else(|failure| {
-            self.fail(context, &failure, completions);
+            self.fail(context, &failure, now);
             (!self.waiting.is_empty()).then_some(now)
         });
         self.deadline
@@ -116,7 +143,7 @@ impl<C> Node<C> {
         completions: &mut Completions<C>,
     ) -> Result<Option<Instant>, Failure> {
         if self.controller.is_none() {
-            if self.waiting.is_empty() {
+            if !std::mem::take(&mut self.is_probing) && self.waiting.is_empty() {
                 return Ok(None);
             }
             let subsystem = Nqn::new(SHARD_SUBSYSTEM_NQN).expect("the name is valid");
@@ -131,7 +158,10 @@ impl<C> Node<C> {
             self.take_answer(answer, completions);
         }
         if self.controller().is_live() {
-            self.reported_down = false;
+            (self.reported_down, self.probe_at) = (false, None);
+            if !std::mem::replace(&mut self.reported_up, true) {
+                tracing::info!("using {}", self.target);
+            }
             self.present(context, tickets);
             self.dispatch(context, completions);
         }
@@ -217,10 +247,11 @@ impl<C> Node<C> {
         }
     }
 
-    /// Fails every operation, except those that found the connection already dead: they came to a
+    /// Strands every operation, except those that found the connection already dead: they came to a
     /// controller that was up, and nothing was heard from it afterwards. Those wait for a new one.
-    fn fail(&mut self, context: &Context, failure: &Failure, completions: &mut Completions<C>) {
+    fn fail(&mut self, context: &Context, failure: &Failure, now: Instant) {
         let controller = self.controller.take();
+        let was_live = controller.as_ref().is_some_and(Controller::is_live);
         let progress = controller.as_ref().map_or(0, Controller::io_progress);
         let sent = controller.map(|controller| controller.abandon(context)).into_iter().flatten();
         let aside = self.during_scan.drain(..).chain(self.before_scan.drain(..));
@@ -231,8 +262,12 @@ impl<C> Node<C> {
                 self.waiting.push_back((operation, transfer));
             } else {
                 failed_count += 1;
-                completions.push_back((operation.context, Err(ShardError::Unreachable)));
+                self.stranded.push((operation, transfer));
             }
+        }
+        // A connection that merely closed says nothing about the next.
+        if failed_count > 0 || !was_live || !failure.is_disconnection() {
+            (self.probe_at, self.reported_up) = (Some(now + PROBE_INTERVAL), false);
         }
         if failed_count > 0 && !std::mem::replace(&mut self.reported_down, true) {
             tracing::warn!(node = %self.target, %failure, "the node is unreachable");

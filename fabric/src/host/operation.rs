@@ -13,7 +13,7 @@ use crate::{Buffer, Payload};
 /// A device, and where its node's target listens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct DeviceAddress {
-    /// The target's NVMe/TCP port.
+    /// The target's address, which also stands for any others in its [route](super::Host::route).
     pub target: SocketAddr,
     /// The device.
     pub device: DeviceId,
@@ -37,7 +37,7 @@ pub enum ShardOp {
         shard: ShardId,
         /// The first byte.
         offset: u32,
-        /// Filled from the socket. Its length, which is not zero, is that of the range.
+        /// Filled by the socket or the NIC. Its length, which is not zero, is that of the range.
         into: Buffer,
     },
     /// Removes a shard unless it was put under a later generation. Gives [`ShardOutput::Done`].
@@ -70,6 +70,9 @@ pub enum ShardOutput {
 pub(super) struct Operation<C> {
     pub(super) context: C,
     pub(super) device: DeviceId,
+    /// The index of its route, and a bit for each path of that which it has been given to.
+    pub(super) route: usize,
+    pub(super) tried: u32,
     pub(super) command: ShardCommand,
     /// The newest ticket when it was submitted.
     pub(super) ticket_serial: u64,

@@ -13,7 +13,7 @@ pub(super) const MAPPED_BYTES: usize = 128 << 10;
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 
-pub(super) struct Block {
+pub(crate) struct Block {
     start: NonNull<u8>,
     bytes: usize,
     pub(super) registrations: Registrations,
@@ -25,7 +25,7 @@ unsafe impl Send for Block {}
 unsafe impl Sync for Block {}
 
 impl Block {
-    pub(super) fn zeroed(bytes: usize) -> Self {
+    pub(crate) fn zeroed(bytes: usize) -> Self {
         assert!(bytes > 0 && bytes.is_multiple_of(PAGE_BYTES));
         let start = if bytes < MAPPED_BYTES {
             // SAFETY: the layout's size is not zero.
@@ -37,6 +37,27 @@ impl Block {
         };
         let start = start.unwrap_or_else(|| alloc::handle_alloc_error(layout(bytes)));
         Self { start, bytes, registrations: Registrations::default() }
+    }
+
+    /// Asks that a new mapping's pages come from this NUMA node, whichever thread first touches them.
+    /// A smaller block has been zeroed, and so placed, by the thread that made it.
+    pub(super) fn prefer_numa_node(&self, node: u32) {
+        let Some(mask) = 1u64.checked_shl(node).filter(|_| self.bytes >= MAPPED_BYTES) else {
+            return;
+        };
+        let (start, policy) = (self.start.as_ptr(), libc::c_long::from(libc::MPOL_PREFERRED));
+        // SAFETY: the range is ours, and only the mask is read. If it is refused, the first touch decides.
+        unsafe {
+            libc::syscall(
+                libc::SYS_mbind,
+                start,
+                self.bytes,
+                policy,
+                &raw const mask,
+                65usize,
+                0usize,
+            )
+        };
     }
 
     /// How many blocks of `bytes` it takes to fill a huge page, or one if they are too small to map.
@@ -70,7 +91,7 @@ impl Block {
         self.bytes
     }
 
-    pub(super) fn memory(&self) -> NonNull<[u8]> {
+    pub(crate) fn memory(&self) -> NonNull<[u8]> {
         NonNull::slice_from_raw_parts(self.start, self.bytes)
     }
 
@@ -99,6 +120,13 @@ impl Drop for Block {
             unsafe { unmap(self.start, self.bytes) }
         }
     }
+}
+
+/// The NUMA node that the calling thread runs on.
+pub(super) fn numa_node() -> Option<u32> {
+    let (mut node, unused) = (0u32, ptr::null_mut::<u32>());
+    // SAFETY: it writes only the node.
+    (unsafe { libc::syscall(libc::SYS_getcpu, unused, &raw mut node, unused) } == 0).then_some(node)
 }
 
 fn layout(bytes: usize) -> Layout {

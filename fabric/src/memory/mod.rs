@@ -1,11 +1,15 @@
 //! Page-aligned buffers that sockets and devices fill and drain with no copy in between.
 
 mod block;
+mod caller;
 mod free_list;
 mod payload;
 mod pool;
 mod registration;
 
+#[cfg(feature = "rdma")]
+pub(crate) use block::Block;
+pub use caller::CallerMemory;
 pub use payload::Payload;
 pub use pool::{Buffer, BufferPool, MAX_BUFFER_BYTES};
 pub use registration::Registrar;

@@ -52,6 +52,10 @@ impl Payload {
         &self.buffer
     }
 
+    pub(crate) fn buffer(&self) -> &Buffer {
+        &self.buffer
+    }
+
     /// The CRC32C of [`wire_bytes`](Self::wire_bytes).
     pub fn wire_digest(&self) -> u32 {
         self.wire_digest

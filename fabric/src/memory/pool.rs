@@ -11,7 +11,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use sluicefs_proto::checksum::trailer_bytes;
 use sluicefs_proto::shard::MAX_SHARD_BYTES;
 
-use super::block::{Block, MAPPED_BYTES};
+use super::block::{self, Block, MAPPED_BYTES};
+use super::caller::Loan;
 use super::free_list::FreeList;
 use super::{PAGE_BYTES, Registrar};
 
@@ -42,12 +43,15 @@ struct Classes {
     free: [FreeList; CLASSES],
     free_bytes: AtomicUsize,
     retain_bytes: usize,
+    numa_node: Option<u32>,
 }
 
 /// Initialised, page-aligned bytes at a stable address. Dropping it returns it to its pool.
+/// One that [`CallerMemory`](super::CallerMemory) lends has the alignment that its caller chose.
 pub struct Buffer {
-    /// `None` only while it is being dropped.
+    /// `None` if it is a loan, and while it is being dropped.
     block: Option<Block>,
+    loan: Option<Loan>,
     len: usize,
     class: usize,
     pool: BufferPool,
@@ -56,9 +60,18 @@ pub struct Buffer {
 impl BufferPool {
     /// A pool that keeps at most `retain_bytes` of free buffers.
     pub fn new(retain_bytes: usize) -> Self {
+        Self::on(None, retain_bytes)
+    }
+
+    /// The same, with its memory on the NUMA node of the calling thread, which is pinned.
+    pub fn local(retain_bytes: usize) -> Self {
+        Self::on(block::numa_node(), retain_bytes)
+    }
+
+    fn on(numa_node: Option<u32>, retain_bytes: usize) -> Self {
         let list = |class| FreeList::new(class_bytes(class), retain_bytes / class_bytes(class));
         let free = std::array::from_fn(list);
-        Self(Arc::new(Classes { free, free_bytes: AtomicUsize::new(0), retain_bytes }))
+        Self(Arc::new(Classes { free, free_bytes: AtomicUsize::new(0), retain_bytes, numa_node }))
     }
 
     /// A buffer of `len` bytes, which may hold an earlier user's data. Up to [`MAX_SHARD_BYTES`],
@@ -70,7 +83,7 @@ impl BufferPool {
         assert!(len <= MAX_BUFFER_BYTES, "no buffer holds {len} bytes");
         let class = class_for(len);
         let block = self.0.pop(class).unwrap_or_else(|| self.0.make(class));
-        Buffer { block: Some(block), len, class, pool: self.clone() }
+        Buffer { block: Some(block), loan: None, len, class, pool: self.clone() }
     }
 
     /// The capacity of the buffer that [`take`](Self::take) gives for `len`.
@@ -97,10 +110,18 @@ impl Classes {
         let bytes = class_bytes(class);
         let others = Block::per_huge_page(bytes) - 1;
         if self.free_bytes.load(Relaxed) + others * bytes > self.retain_bytes {
-            return Block::zeroed(bytes);
+            return self.zeroed(bytes);
         }
-        let mut block = Block::zeroed((others + 1) * bytes);
+        let mut block = self.zeroed((others + 1) * bytes);
         (0..others).for_each(|_| self.give_back(class, block.split_off(bytes)));
+        block
+    }
+
+    fn zeroed(&self, bytes: usize) -> Block {
+        let block = Block::zeroed(bytes);
+        if let Some(node) = self.numa_node {
+            block.prefer_numa_node(node);
+        }
         block
     }
 
@@ -127,9 +148,32 @@ impl Classes {
 }
 
 impl Buffer {
-    /// The most that [`set_len`](Self::set_len) accepts. A whole number of pages.
+    pub(super) fn lent(loan: Loan, pool: BufferPool) -> Self {
+        Self { block: None, len: loan.memory().len(), loan: Some(loan), class: 0, pool }
+    }
+
+    fn loan(&self) -> &Loan {
+        self.loan.as_ref().expect("a live buffer has a block or a loan")
+    }
+
+    /// Its length. Like [`address`](Self::address), it makes no reference to the bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether its length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Where its bytes are.
+    pub fn address(&self) -> usize {
+        self.block.as_ref().map_or_else(|| self.loan().memory(), Block::memory).addr().get()
+    }
+
+    /// The most that [`set_len`](Self::set_len) accepts. From a pool, a whole number of pages.
     pub fn capacity(&self) -> usize {
-        class_bytes(self.class)
+        self.loan.as_ref().map_or(class_bytes(self.class), |loan| loan.memory().len())
     }
 
     /// Changes the length, and neither the address nor any byte.
@@ -150,8 +194,11 @@ impl Buffer {
         registrar: &Registrar,
         make: impl FnOnce(NonNull<[u8]>) -> Result<R, E>,
     ) -> Result<&R, E> {
-        let block = self.block.as_ref().expect("a live buffer has a block");
-        block.registrations.get_or_make(registrar, || make(block.memory()))
+        let (registrations, memory) = match &self.block {
+            Some(block) => (&block.registrations, block.memory()),
+            None => (&self.loan().lender.registrations, self.loan().lender.memory),
+        };
+        registrations.get_or_make(registrar, || make(memory))
     }
 
     pub(super) fn pool(&self) -> &BufferPool {
@@ -163,13 +210,17 @@ impl Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.block.as_ref().expect("a live buffer has a block").bytes()[..self.len]
+        &self.block.as_ref().map_or_else(|| self.loan().bytes(), Block::bytes)[..self.len]
     }
 }
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.block.as_mut().expect("a live buffer has a block").bytes_mut()[..self.len]
+        let bytes = match &mut self.block {
+            Some(block) => block.bytes_mut(),
+            None => self.loan.as_mut().expect("a live buffer has a block or a loan").bytes_mut(),
+        };
+        &mut bytes[..self.len]
     }
 }
 
@@ -218,6 +269,27 @@ mod tests {
         }
         let stored_bytes = (2 << 20) + 2 * PAGE_BYTES;
         assert_eq!(BufferPool::capacity_for(stored_bytes), BufferPool::capacity_for(2 << 20));
+    }
+
+    #[test]
+    fn a_local_pool_asks_for_its_numa_node() {
+        const OF_ADDRESS: usize = 2;
+        let pool = BufferPool::local(0);
+        let (buffer, mut policy, mut nodes) = (pool.take(1 << 20), 0, [0u64; 16]);
+        // SAFETY: it writes only the policy and the 1,024 bits of the mask.
+        let code = unsafe {
+            libc::syscall(
+                libc::SYS_get_mempolicy,
+                &raw mut policy,
+                &raw mut nodes,
+                1024usize,
+                buffer.address(),
+                OF_ADDRESS,
+            )
+        };
+        // Kernels without NUMA, and some containers, refuse both calls.
+        let wanted = (libc::MPOL_PREFERRED, 1 << pool.0.numa_node.unwrap());
+        assert!(code != 0 || (policy, nodes[0]) == wanted);
     }
 
     #[test]

@@ -102,11 +102,15 @@ event_source!(TcpHostQueue<C>);
 impl Transfer {
     /// The bytes that the command moves.
     pub fn bytes(&self) -> usize {
+        self.buffer().map_or(0, Buffer::len)
+    }
+
+    pub(crate) fn buffer(&self) -> Option<&Buffer> {
         match self {
-            Self::None => 0,
-            Self::Read(buffer) => buffer.len(),
-            Self::Write(buffer) => buffer.len(),
-            Self::WritePayload(payload) => payload.wire_bytes().len(),
+            Self::None => None,
+            Self::Read(buffer) => Some(buffer),
+            Self::Write(buffer) => Some(buffer),
+            Self::WritePayload(payload) => Some(payload.buffer()),
         }
     }
 
@@ -154,6 +158,11 @@ impl<C> TcpHostQueue<C> {
             granted_position: 0,
             granted_written_bytes: 0,
         })
+    }
+
+    /// Marks its packets from now on with this IP traffic class.
+    pub fn set_traffic_class(&self, target: SocketAddr, class: u8) -> io::Result<()> {
+        crate::transport::set_traffic_class(&SockRef::from(&self.link.socket.stream), target, class)
     }
 
     /// Sets the longest write that goes in its capsule. It starts at what admin and fabrics commands

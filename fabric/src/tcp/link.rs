@@ -26,6 +26,9 @@ pub enum CloseReason {
     /// The peer sent a termination request.
     #[error("the peer ended the connection over a protocol error: {0}")]
     Terminated(Fatal),
+    /// The peer broke the protocol, and was disconnected.
+    #[error("the peer broke the NVMe/RDMA protocol: {0}")]
+    RdmaViolation(&'static str),
 }
 
 impl From<FatalStatus> for CloseReason {

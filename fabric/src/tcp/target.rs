@@ -9,7 +9,8 @@ use sluicefs_proto::nvme::tcp::{
     DataRange, Fatal, FatalStatus, Framing, Head, IcResp, Pdu, Sender, offset,
 };
 use sluicefs_proto::nvme::{
-    ADMIN_IN_CAPSULE_BYTES, Completion, Connect, Cqe, Direction, Sgl, Sqe, Status,
+    ADMIN_IN_CAPSULE_BYTES, Completion, Connect, Cqe, Direction, IdentifyController, Sgl, Sqe,
+    Status,
 };
 
 use super::inbox::Verdict;
@@ -248,6 +249,10 @@ impl TargetQueue for TcpTargetQueue {
                 self.poll()
             }
         }
+    }
+
+    fn descriptor_support(&self) -> u32 {
+        IdentifyController::SGLS_TCP
     }
 
     fn bind(&mut self, connect: &Connect) {

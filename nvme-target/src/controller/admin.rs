@@ -127,7 +127,13 @@ impl AdminQueue {
         Status::SUCCESS.into()
     }
 
-    pub fn handle(&mut self, sqe: &Sqe, data: &[u8], now_unix_ms: u64) -> Decision {
+    pub fn handle(
+        &mut self,
+        sqe: &Sqe,
+        data: &[u8],
+        descriptors: u32,
+        now_unix_ms: u64,
+    ) -> Decision {
         self.silence = Duration::ZERO;
         if self.status.0 != ControllerStatus::READY {
             return Status::COMMAND_SEQUENCE_ERROR.into();
@@ -142,7 +148,7 @@ impl AdminQueue {
                 Err(Status::SGL_LENGTH_INVALID)
             }
             Ok(AdminCommand::Identify(what)) => {
-                return identify::structure(&self.catalog, &self.controller, what)
+                return identify::structure(&self.catalog, &self.controller, what, descriptors)
                     .map_or_else(Decision::from, Decision::Send);
             }
             Ok(AdminCommand::GetLogPage { bytes, .. }) if bytes > logs::MAX_LOG_BYTES as u64 => {

@@ -32,10 +32,11 @@ pub(super) fn structure(
     catalog: &Catalog,
     controller: &Controller,
     what: Identify,
+    descriptors: u32,
 ) -> Result<Vec<u8>, Status> {
     let subsystem = &controller.subsystem;
     Ok(match what {
-        Identify::Controller => describe(catalog, controller).as_bytes().to_vec(),
+        Identify::Controller => describe(catalog, controller, descriptors).as_bytes().to_vec(),
         _ if matches!(subsystem, Subsystem::Discovery) => return Err(Status::INVALID_FIELD),
         Identify::Namespace { nsid } => namespace(catalog, subsystem, nsid)?.0.as_bytes().to_vec(),
         Identify::ActiveNamespaces { after } => {
@@ -62,7 +63,7 @@ fn namespace_count(catalog: &Catalog, subsystem: &Subsystem) -> u32 {
     }
 }
 
-fn describe(catalog: &Catalog, controller: &Controller) -> IdentifyController {
+fn describe(catalog: &Catalog, controller: &Controller, descriptors: u32) -> IdentifyController {
     let first_device = catalog.devices.first().map(|device| device.read().id).unwrap_or_default();
     let mut data = IdentifyController::new_zeroed();
     data.cntrltype = IO_CONTROLLER;
@@ -94,7 +95,7 @@ fn describe(catalog: &Catalog, controller: &Controller) -> IdentifyController {
     data.cqes = IdentifyController::CQES;
     data.maxcmd = catalog.queue.queue_entries.into();
     data.nn = namespace_count(catalog, &controller.subsystem).into();
-    data.sgls = IdentifyController::SGLS_TCP.into();
+    data.sgls = descriptors.into();
     data.subnqn = Nqn::new(nqn).expect("the name is valid");
     data.set_in_capsule_bytes(catalog.queue.in_capsule_bytes);
     data.iorcsz = 1.into();

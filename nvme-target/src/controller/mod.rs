@@ -61,6 +61,8 @@ impl From<Status> for Decision {
 /// The controller's end of one queue pair. Dropping an admin queue ends its controller.
 pub(crate) struct Endpoint {
     catalog: Arc<Catalog>,
+    /// What its queue takes, as Identify's SGLS field gives it.
+    descriptors: u32,
     role: Role,
     /// Every queue of a volume with a secret has its own, since a host's name and id are no secret.
     authentication: Option<Authentication>,
@@ -75,9 +77,10 @@ enum Role {
 }
 
 impl Endpoint {
-    pub fn new(catalog: Arc<Catalog>) -> Self {
+    pub fn new(catalog: Arc<Catalog>, descriptors: u32) -> Self {
         Self {
             catalog,
+            descriptors,
             role: Role::Unconnected,
             authentication: None,
             unproven_for: Duration::ZERO,
@@ -137,7 +140,7 @@ impl Endpoint {
             (Role::Admin(admin), Some(PropertySet(property, value))) => {
                 admin.set_property(property, value)
             }
-            (Role::Admin(admin), None) => admin.handle(sqe, data, now_unix_ms),
+            (Role::Admin(admin), None) => admin.handle(sqe, data, self.descriptors, now_unix_ms),
             (Role::Io(_), Some(_)) => Status::INVALID_OPCODE.into(),
             (Role::Io(io), None) => {
                 io_command(&self.catalog, io, sqe, data, now_unix_ms).unwrap_or_else(Decision::from)

@@ -21,9 +21,13 @@ pub(super) struct Buffers {
 }
 
 impl Buffers {
-    pub fn new(limit_bytes: usize) -> Self {
+    pub fn new(limit_bytes: usize, is_pinned: bool) -> Self {
         Self {
-            pool: BufferPool::new(limit_bytes),
+            pool: if is_pinned {
+                BufferPool::local(limit_bytes)
+            } else {
+                BufferPool::new(limit_bytes)
+            },
             lent_bytes: 0,
             capsule_bytes: 0,
             lend_limit_bytes: limit_bytes - limit_bytes / 4,

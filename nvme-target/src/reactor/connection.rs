@@ -138,7 +138,10 @@ impl<Q: TargetQueue> Connection<Q> {
                     self.received(request, buffer, result, buffers, now_unix_ms)
                 }
                 Event::Closed(reason) => {
-                    if let CloseReason::Violation(_) | CloseReason::Terminated(_) = reason {
+                    if let CloseReason::Violation(_)
+                    | CloseReason::RdmaViolation(_)
+                    | CloseReason::Terminated(_) = reason
+                    {
                         tracing::info!("closed a host's connection: {reason}");
                     }
                     self.close(buffers);

@@ -2,20 +2,18 @@
 
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
-use mio::net::{TcpListener, TcpStream};
-use rustix::net::sockopt;
+use sluicefs_fabric::target::TargetOptions;
+use sluicefs_fabric::transport::{self, Incoming};
+use sluicefs_proto::nvme::{Port, Transport};
 
 use super::mailbox::{Mailbox, Message, Post};
+use crate::{Error, TargetConfig, TransportChoice};
 
 const ACCEPTS_PER_TURN: usize = 32;
 
-/// When TCP starts to probe a silent peer. This ends hosts that have no keep-alive and vanish.
-const TCP_PROBE_AFTER: Duration = Duration::from_secs(120);
-
 pub(crate) struct Listener {
-    pub(super) socket: TcpListener,
+    pub(super) ports: Vec<transport::Listener>,
     /// Whether connections may be waiting.
     pub(super) ready: bool,
     max_connections: usize,
@@ -24,36 +22,77 @@ pub(crate) struct Listener {
 }
 
 impl Listener {
-    pub fn new(socket: TcpListener, max_connections: usize) -> Self {
-        Self { socket, ready: true, max_connections, warned: false }
-    }
-
-    pub(super) fn accept(&mut self, post: &mut Post) {
-        for _ in 0..ACCEPTS_PER_TURN {
-            match self.socket.accept() {
-                Ok((stream, _)) => self.hand_over(stream, post),
-                Err(error) => {
-                    // Every tick tries again, so a shortage of descriptors makes no busy loop.
-                    self.ready = error.kind() == io::ErrorKind::ConnectionAborted;
-                    if !self.ready && error.kind() != io::ErrorKind::WouldBlock {
-                        self.warn(format_args!("{error}; raise the limit on open files"));
+    pub fn bind(config: &TargetConfig) -> Result<Self, Error> {
+        let mut ports = Vec::new();
+        for mut address in std::iter::once(config.listen).chain(config.also_listen.iter().copied())
+        {
+            for transport in [Transport::Tcp, Transport::Rdma] {
+                let port = Port { transport, address };
+                let bind = |allowed: bool| {
+                    allowed
+                        .then(|| transport::Listener::bind(port, config.traffic_class))
+                        .transpose()
+                };
+                match config.transport.allows(port).and_then(bind) {
+                    Ok(None) => {}
+                    Ok(Some(listener)) => {
+                        // If TCP picked the port's number, RDMA takes the same.
+                        address = listener.port().address;
+                        ports.push(listener);
                     }
-                    return;
+                    Err(cause) if transport == Transport::Tcp => {
+                        return Err(Error::Listen { address, cause });
+                    }
+                    Err(cause) if config.transport == TransportChoice::Auto => {
+                        tracing::info!("serving only TCP on {address}: {cause}")
+                    }
+                    Err(cause) => {
+                        return Err(Error::Config(format!("cannot listen on {port}: {cause}")));
+                    }
                 }
             }
         }
+        Ok(Self { ports, ready: true, max_connections: config.max_connections, warned: false })
     }
 
-    fn hand_over(&mut self, stream: TcpStream, post: &mut Post) {
+    pub fn ports(&self) -> Vec<Port> {
+        self.ports.iter().map(transport::Listener::port).collect()
+    }
+
+    pub(super) fn accept(&mut self, options: TargetOptions, post: &mut Post) {
+        self.ready = false;
+        for port in 0..self.ports.len() {
+            self.ready |= self.accept_on(port, options, post);
+        }
+    }
+
+    /// Returns whether more may be waiting.
+    fn accept_on(&mut self, port: usize, options: TargetOptions, post: &mut Post) -> bool {
+        for _ in 0..ACCEPTS_PER_TURN {
+            match self.ports[port].accept(options) {
+                Ok(incoming) => self.hand_over(incoming, post),
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    // Every tick tries again, so a shortage of descriptors makes no busy loop.
+                    if error.kind() != io::ErrorKind::WouldBlock {
+                        self.warn(format_args!("{error}; raise the limit on open files"));
+                    }
+                    return false;
+                }
+            }
+        }
+        true
+    }
+
+    fn hand_over(&mut self, incoming: Incoming, post: &mut Post) {
         let connections = |mailbox: &Mailbox| mailbox.connections.load(Relaxed);
         let open: usize = post.mailboxes.iter().map(connections).sum();
         if open >= self.max_connections {
+            incoming.refuse();
             return self.warn(format_args!("{open} are open; raise max_connections"));
         }
         self.warned = false;
-        // Both only shorten the life of a dead connection, so a refusal is no reason to stop.
-        let _ = sockopt::set_socket_keepalive(&stream, true);
-        let _ = sockopt::set_tcp_keepidle(&stream, TCP_PROBE_AFTER);
+
         let load = |mailbox: &Mailbox| {
             connections(mailbox).saturating_sub(mailbox.admin_queues.load(Relaxed))
         };
@@ -61,7 +100,7 @@ impl Listener {
         let (reactor, mailbox) =
             reactors.min_by_key(|(_, mailbox)| load(mailbox)).expect("there is a reactor");
         mailbox.connections.fetch_add(1, Relaxed);
-        post.send(reactor, Message::Connection(stream));
+        post.send(reactor, Message::Connection(incoming));
     }
 
     fn warn(&mut self, why: std::fmt::Arguments<'_>) {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, fence};
 
 use crossbeam::queue::ArrayQueue;
 use mio::Waker;
-use mio::net::TcpStream;
+use sluicefs_fabric::transport::Incoming;
 
 use crate::store::{Job, Store};
 
@@ -16,7 +16,7 @@ pub(super) const MAILBOX_MESSAGES: usize = 1024;
 #[expect(clippy::large_enum_variant, reason = "a box would cost an allocation for each job")]
 pub(super) enum Message {
     Job(Job),
-    Connection(TcpStream),
+    Connection(Incoming),
     /// For the owner of the device with this index.
     Inspect(u16, Box<dyn FnOnce(&Store) + Send>),
 }

@@ -17,11 +17,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc;
 use std::time::{Duration, Instant, SystemTime};
 
-use mio::net::TcpStream;
-use mio::{Events, Interest, Token};
+use mio::{Events, Token};
 use slab::Slab;
 use sluicefs_fabric::Buffer;
-use sluicefs_fabric::tcp::TcpTargetQueue;
+use sluicefs_fabric::target::TargetQueue;
+use sluicefs_fabric::transport::{Acceptor, Incoming, Queue};
 use sluicefs_proto::nvme::ShardCommand;
 use sluicefs_proto::shard::ShardError;
 
@@ -36,7 +36,7 @@ use self::mailbox::{MAILBOX_MESSAGES, Message, Post};
 use self::pacer::Pacer;
 pub(crate) use self::parts::{Attachment, Parts};
 use self::request::Work;
-use crate::Poll;
+use crate::TargetConfig;
 use crate::controller::{Catalog, Endpoint};
 use crate::device::IoKind;
 use crate::store::{Finished, Job, Reply, Stop, Store};
@@ -50,6 +50,7 @@ const LANE_TURN_BYTES: usize = 512 << 10;
 /// Connections have their keys as tokens. The mailbox and the devices need only end a sleep.
 const LISTENER: Token = Token(usize::MAX - 1);
 const WAKE: Token = Token(usize::MAX - 2);
+const ACCEPTOR: Token = Token(usize::MAX - 3);
 
 /// Says where a job's answer goes, and which device it is for.
 #[derive(Clone, Copy)]
@@ -82,7 +83,8 @@ pub(crate) struct Reactor {
     post: Post,
     /// Takes the answers of jobs that belong to no connection.
     errands: mpsc::Sender<Result<Reply, ShardError>>,
-    connections: Slab<Connection<TcpTargetQueue>>,
+    connections: Slab<Connection<Queue>>,
+    acceptor: Acceptor,
     /// The connections that are due a turn.
     scheduled: VecDeque<usize>,
     /// The connections that wait for a buffer. Each gets one, then goes to the back.
@@ -92,16 +94,20 @@ pub(crate) struct Reactor {
 }
 
 impl Reactor {
+    /// Call it on the reactor's own thread, once that is pinned, so that its memory is local.
     pub fn new(
         index: u16,
         parts: Parts,
         catalog: Arc<Catalog>,
         mailboxes: Arc<[Mailbox]>,
         errands: mpsc::Sender<Result<Reply, ShardError>>,
-        poll: Poll,
-        buffer_bytes: usize,
-    ) -> Self {
-        Self {
+        config: &TargetConfig,
+    ) -> io::Result<Self> {
+        let buffers = Buffers::new(config.buffer_bytes / config.reactors, !config.cores.is_empty());
+        let acceptor =
+            Acceptor::new(parts.poller.registry(), ACCEPTOR, buffers.pool.clone(), catalog.queue)?;
+        Ok(Self {
+            acceptor,
             index,
             catalog,
             poller: parts.poller,
@@ -112,9 +118,9 @@ impl Reactor {
             connections: Slab::new(),
             scheduled: VecDeque::new(),
             line: VecDeque::new(),
-            buffers: Buffers::new(buffer_bytes),
-            pacer: Pacer::new(poll),
-        }
+            buffers,
+            pacer: Pacer::new(config.poll),
+        })
     }
 
     /// Serves until it is told to stop.
@@ -124,7 +130,10 @@ impl Reactor {
         let mut busy = true;
         while !self.mailbox().is_stopping() {
             let now = Instant::now();
-            let sleeps = !busy && !self.pacer.should_spin(now) && self.mailbox().may_sleep();
+            let sleeps = !busy
+                && !self.pacer.should_spin(now)
+                && self.acceptor.may_sleep()
+                && self.mailbox().may_sleep();
             let timeout =
                 if sleeps { next_tick.saturating_duration_since(now) } else { Duration::ZERO };
             match self.poller.poll(&mut events, Some(timeout)) {
@@ -161,6 +170,7 @@ impl Reactor {
     fn handle_event(&mut self, event: &mio::event::Event) {
         match (event.token(), &mut self.listener) {
             (LISTENER, Some(listener)) => listener.ready = true,
+            (ACCEPTOR, _) => self.acceptor.handle_event(),
             (Token(key), _) => {
                 if let Some(queue) = self.connections.get_mut(key).and_then(Connection::queue) {
                     queue.handle_event(event);
@@ -173,13 +183,20 @@ impl Reactor {
     /// Does a bounded share of every kind of work. Returns whether there was any.
     fn turn(&mut self) -> bool {
         if let Some(listener) = self.listener.as_mut().filter(|listener| listener.ready) {
-            listener.accept(&mut self.post);
+            listener.accept(self.catalog.queue, &mut self.post);
         }
+        self.acceptor.poll(|Token(key)| {
+            if let Some(connection) = self.connections.get_mut(key)
+                && !std::mem::replace(&mut connection.scheduled, true)
+            {
+                self.scheduled.push_back(key);
+            }
+        });
         let mut worked = false;
         for _ in 0..MAILBOX_MESSAGES {
             match self.mailbox().take() {
                 Some(Message::Job(job)) => self.route(job),
-                Some(Message::Connection(stream)) => self.adopt(stream),
+                Some(Message::Connection(incoming)) => self.adopt(incoming),
                 Some(Message::Inspect(device, look)) => {
                     look(
                         self.devices[usize::from(device)].store.as_ref().expect("it is the owner"),
@@ -204,18 +221,13 @@ impl Reactor {
         worked
     }
 
-    fn adopt(&mut self, stream: TcpStream) {
+    fn adopt(&mut self, incoming: Incoming) {
         let (key, options) = (self.connections.vacant_key(), self.catalog.queue);
-        let queue = TcpTargetQueue::new(stream, self.buffers.pool.clone(), options);
-        let both = Interest::READABLE | Interest::WRITABLE;
-        let registry = self.poller.registry();
-        match queue
-            .and_then(|mut queue| registry.register(&mut queue, Token(key), both).map(|()| queue))
-        {
+        match self.acceptor.accept(incoming, Token(key)) {
             Ok(queue) => {
                 let connection = u16::try_from(key).expect("connections are capped");
                 let tag = Tag { reactor: self.index, connection, request: 0, device: 0 };
-                let endpoint = Endpoint::new(Arc::clone(&self.catalog));
+                let endpoint = Endpoint::new(Arc::clone(&self.catalog), queue.descriptor_support());
                 self.connections.insert(Connection::new(
                     queue,
                     endpoint,
@@ -417,6 +429,7 @@ impl Reactor {
     }
 
     fn tick(&mut self) {
+        self.acceptor.tick();
         if let Some(listener) = &mut self.listener {
             listener.ready = true;
         }

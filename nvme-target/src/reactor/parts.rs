@@ -51,7 +51,9 @@ impl Parts {
     pub fn new(mut listener: Option<Listener>) -> io::Result<(Self, Mailbox)> {
         let poller = mio::Poll::new()?;
         if let Some(listener) = &mut listener {
-            poller.registry().register(&mut listener.socket, LISTENER, Interest::READABLE)?;
+            for port in &mut listener.ports {
+                port.register(poller.registry(), LISTENER)?;
+            }
         }
         let mailbox = Mailbox::new(Waker::new(poller.registry(), WAKE)?);
         Ok((Self { poller, devices: Vec::new(), listener }, mailbox))

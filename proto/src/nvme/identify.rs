@@ -110,6 +110,8 @@ impl IdentifyController {
     pub const CQES: u8 = 0x44;
     /// Descriptors of any alignment, with offsets (in-capsule data) and transport data blocks.
     pub const SGLS_TCP: u32 = 1 | 1 << 20 | 1 << 21;
+    /// Descriptors of any alignment, with keys and with offsets.
+    pub const SGLS_RDMA: u32 = 1 | 1 << 2 | 1 << 20;
 
     /// The data that an I/O command's capsule may carry.
     pub fn in_capsule_bytes(&self) -> usize {

@@ -43,6 +43,22 @@ pub struct Port {
     pub address: SocketAddr,
 }
 
+impl Port {
+    /// The inverse of its `Display`, such as `rdma://10.0.0.1:4420`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (name, address) = text.split_once("://")?;
+        let transport =
+            [Transport::Rdma, Transport::Tcp].into_iter().find(|it| it.to_string() == name)?;
+        Some(Self { transport, address: address.parse().ok()? })
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}://{}", self.transport, self.address)
+    }
+}
+
 impl fmt::Display for Transport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {

@@ -37,6 +37,7 @@ mod fabrics;
 mod identify;
 mod log;
 mod pcie;
+pub mod rdma;
 mod status;
 pub mod tcp;
 mod vendor;

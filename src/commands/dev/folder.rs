@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -14,7 +14,9 @@ use sluicefs_target::MIN_DEVICE_BYTES;
 
 use super::certificates::Authority;
 use crate::commands::node;
-use crate::config::{self, Address, ClientConfig, ClusterId, Interval, NodeConfig, Size};
+use crate::config::{
+    self, Address, ClientConfig, ClusterId, Interval, NodeConfig, Size, TransportMode,
+};
 use crate::process::{claim_pid_file, lock_pid_file};
 
 const NODES: u8 = 3;
@@ -25,6 +27,22 @@ const PORTS: Range<u32> = 10_000..32_000;
 const PORT_TRIES: usize = 1000;
 /// Exists from before the first file of a new cluster until after the last.
 const UNFINISHED: &str = "unfinished";
+
+/// How data travels. The cluster keeps each setting until it is given again.
+#[derive(clap::Args)]
+pub struct Network {
+    /// What carries data: auto prefers RDMA, and falls back to TCP [default: auto]
+    #[arg(long)]
+    transport: Option<TransportMode>,
+    /// Serve data on this address of this machine, as RDMA needs; may be repeated [default: 127.0.0.1]
+    #[arg(long = "fabric", value_name = "IP", value_parser = own_address)]
+    fabrics: Vec<IpAddr>,
+}
+
+fn own_address(text: &str) -> Result<IpAddr, &'static str> {
+    let is_own = |ip: &IpAddr| !ip.is_unspecified() && TcpListener::bind((*ip, 0)).is_ok();
+    text.parse().ok().filter(is_own).ok_or("it is no address of this machine; see `ip address`")
+}
 
 pub struct Folder {
     path: PathBuf,
@@ -39,6 +57,7 @@ impl Folder {
         nodes: Option<u8>,
         size: Option<Size>,
         protection: Option<Protection>,
+        network: &Network,
     ) -> Result<Self> {
         let is_new = !node_path(path, 1).exists() || path.join(UNFINISHED).exists();
         if is_new {
@@ -65,7 +84,7 @@ impl Folder {
                 "the cluster in {shown} has devices of {has}; leave out --size, or choose another --dir"
             );
         }
-        folder.prepare()?;
+        folder.prepare(network)?;
         Ok(folder)
     }
 
@@ -90,7 +109,7 @@ impl Folder {
     }
 
     /// Moves the cluster to other ports if its own have been taken, and writes the client's config.
-    fn prepare(&self) -> Result<()> {
+    fn prepare(&self, network: &Network) -> Result<()> {
         let load = |(_, path): (u64, PathBuf)| NodeConfig::load(&path);
         let mut configs = self.node_paths().map(load).collect::<Result<Vec<_>>>()?;
         for config in &configs {
@@ -98,26 +117,37 @@ impl Folder {
         }
         let controls = configs[0].nodes.clone();
         let is_free = |address: &Address| TcpListener::bind(address.0).is_ok();
-        let usable = |config: &NodeConfig| config.nodes == controls && is_free(&config.fabric);
+        let ips_of = |config: &NodeConfig| config.fabrics().map(|it| it.0.ip()).collect::<Vec<_>>();
+        let ips =
+            if network.fabrics.is_empty() { ips_of(&configs[0]) } else { network.fabrics.clone() };
+        let usable = |config: &NodeConfig| {
+            config.nodes == controls && ips_of(config) == ips && config.fabrics().all(is_free)
+        };
         if !controls.values().all(is_free) || !configs.iter().all(usable) {
-            let (controls, fabrics) = free_addresses(self.nodes)?;
-            for (config, fabric) in configs.iter_mut().zip(fabrics) {
-                (config.nodes, config.fabric) = (controls.clone(), fabric);
+            let (controls, fabrics) = free_addresses(self.nodes, &ips)?;
+            for (config, fabrics) in configs.iter_mut().zip(fabrics.chunks(ips.len())) {
+                (config.nodes, config.fabric, config.more_fabrics) =
+                    (controls.clone(), fabrics[0], fabrics[1..].to_vec());
                 config::save(&node_path(&self.path, config.id), config)?;
             }
+        }
+        for config in configs.iter_mut().filter(|_| network.transport.is_some()) {
+            config.transport = network.transport;
+            config::save(&node_path(&self.path, config.id), config)?;
         }
 
         let nodes: Vec<Address> = configs[0].nodes.values().copied().collect();
         let client = if self.client_path().exists() {
             match self.client()? {
-                client if client.nodes == nodes => return Ok(()),
+                client if client.nodes == nodes && network.transport.is_none() => return Ok(()),
                 client => ClientConfig { nodes, ..client },
             }
         } else {
             let credentials = configs[0].credentials()?;
             ClientConfig::new(nodes, admin_token(&credentials.secret), credentials.ca)
         };
-        config::save(&self.client_path(), &client)
+        let transport = network.transport.or(client.transport);
+        config::save(&self.client_path(), &ClientConfig { transport, ..client })
     }
 }
 
@@ -152,7 +182,7 @@ fn create(folder: &Path, nodes: u64, size: Size) -> Result<()> {
     let (cluster, secret) =
         (ClusterId(random()?), format!("{:032x}{:032x}\n", random()?, random()?));
     let authority = Authority::new()?;
-    let (controls, fabrics) = free_addresses(nodes)?;
+    let (controls, fabrics) = free_addresses(nodes, &[Ipv4Addr::LOCALHOST.into()])?;
     for (id, fabric) in (1..).zip(fabrics) {
         let home = folder.join(format!("node{id}"));
         // No node of an unfinished cluster has ever run, so what an earlier try left holds no data.
@@ -164,6 +194,9 @@ fn create(folder: &Path, nodes: u64, size: Size) -> Result<()> {
             id,
             cluster,
             fabric,
+            more_fabrics: Vec::new(),
+            transport: None,
+            traffic_class: None,
             metadata: "metadata".into(),
             devices: vec!["device0".into()],
             device_size: Some(size),
@@ -193,20 +226,21 @@ fn create(folder: &Path, nodes: u64, size: Size) -> Result<()> {
     Ok(File::open(folder)?.sync_all()?)
 }
 
-/// A control address and a fabric address for each node.
-fn free_addresses(nodes: u64) -> Result<(BTreeMap<u64, Address>, Vec<Address>)> {
+/// A control address for each node, and for each in turn a fabric address on each of `ips`.
+fn free_addresses(nodes: u64, ips: &[IpAddr]) -> Result<(BTreeMap<u64, Address>, Vec<Address>)> {
     let mut held = Vec::new();
-    let mut take = || {
+    let mut take = |ip: IpAddr| {
         for _ in 0..PORT_TRIES {
             let port = PORTS.start + getrandom::u32()? % (PORTS.end - PORTS.start);
-            let address = SocketAddr::from((Ipv4Addr::LOCALHOST, u16::try_from(port)?));
+            let address = SocketAddr::from((ip, u16::try_from(port)?));
             if let Ok(listener) = TcpListener::bind(address) {
                 held.push(listener);
                 return Ok(Address(address));
             }
         }
-        bail!("no port on 127.0.0.1 is free; check that the loopback interface is up")
+        bail!("no port on {ip} is free; check that its interface is up")
     };
-    let controls = (1..=nodes).map(|id| Ok((id, take()?))).collect::<Result<_>>()?;
-    Ok((controls, (1..=nodes).map(|_| take()).collect::<Result<_>>()?))
+    let controls =
+        (1..=nodes).map(|id| Ok((id, take(Ipv4Addr::LOCALHOST.into())?))).collect::<Result<_>>()?;
+    Ok((controls, (1..=nodes).flat_map(|_| ips.iter().copied()).map(take).collect::<Result<_>>()?))
 }

@@ -19,7 +19,7 @@ use sluicefs_client::{Cluster, Error};
 use sluicefs_proto::message::{Presence, Protection};
 
 use self::children::{Child, Children};
-use self::folder::Folder;
+use self::folder::{Folder, Network};
 use super::{fs, mount};
 use crate::config::{self, Size};
 use crate::process::STOP_SIGNALS;
@@ -50,6 +50,8 @@ pub struct Args {
     /// Mount the filesystem here; may be repeated [default: D/mnt]
     #[arg(long = "mount", value_name = "PATH")]
     mounts: Vec<PathBuf>,
+    #[command(flatten)]
+    network: Network,
     /// Run this once all is ready, then stop and exit with its status
     #[arg(last = true)]
     command: Vec<OsString>,
@@ -69,7 +71,7 @@ struct Dev {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let signals = Signals::new(STOP_SIGNALS.into_iter().chain([SIGCHLD]))?;
-    let folder = Folder::open(&args.dir, args.nodes, args.size, args.protection)?;
+    let folder = Folder::open(&args.dir, args.nodes, args.size, args.protection, &args.network)?;
     let mut dev = Dev { children: Children::default(), folder, signals };
     let mounted = dev.start_cluster(args.protection).and_then(|()| dev.start_mounts(&args.mounts));
     let mounted = match mounted.map_err(anyhow::Error::downcast) {

@@ -147,6 +147,7 @@ impl World {
             id: id_of(node).0,
             control_address: address_of(node).to_string(),
             fabric_address: address_of(node).to_string(),
+            ports: Vec::new(),
             devices: vec![Device { id, capacity_bytes: self.settings.capacity_bytes }],
         };
         NodeReport {
