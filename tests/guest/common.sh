@@ -19,6 +19,8 @@ wait_for() {
 
 # start LOG COMMAND...: runs a command until it prints `ready`. Its pid is then in $started.
 start() {
+    # Emptied here, or an earlier run's `ready` may be found before the command has opened its log.
+    : >"$1"
     "${@:2}" >"$1" 2>&1 &
     started=$!
     wait_for "$2 to be ready" is_ready "$1"
