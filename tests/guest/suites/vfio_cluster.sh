@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Three nodes on bound drives, mounted: write, kill a node, verify, and bring it back.
+# Three nodes on bound drives and RDMA, mounted: write, kill a node, verify, and bring it back.
 # drives: 3
 here=$(dirname "$(realpath "$0")")
 # shellcheck source=tests/guest/common.sh
 source "$here/../common.sh"
-transport=tcp address=127.0.0.1
+transport=rdma address=10.77.0.1
 
 status_has() { sluicefs status --json 2>/dev/null | jq -e "$1" >/dev/null; }
 run_node() {
@@ -30,19 +30,19 @@ write() {
     wait "$started"
 }
 
+add_rdma_link 0
 modprobe fuse
 mapfile -t pci < <(sluicefs device list --json | jq -r '.[].pci_address')
 sluicefs device bind "${pci[@]}"
 
 step "three nodes over $transport"
 # `dev` makes the credentials and the configs, and its own stores are thrown away.
-sluicefs dev --dir cluster --size 16MiB -- true >dev.log 2>&1
+sluicefs dev --dir cluster --size 16MiB --transport "$transport" --fabric "$address" -- true >dev.log 2>&1
 export SLUICEFS_CONFIG=$work/cluster/client.toml
 pids=()
 for id in 1 2 3; do
     rm -r "cluster/node$id"/{metadata,device0}
-    sed -i -e "s/^devices = .*/devices = [\"vfio:${pci[id - 1]}\"]/" \
-        -e "s/^fabric = .*/fabric = \"$address:442$id\"/" "cluster/node$id/node.toml"
+    sed -i "s/^devices = .*/devices = [\"vfio:${pci[id - 1]}\"]/" "cluster/node$id/node.toml"
     run_node "$id" --bootstrap
 done
 all_up='[.nodes[] | select(.up) | .devices[] | select(.failed | not)] | length == 3'
@@ -77,6 +77,9 @@ step "a drive that crashes under its node is reset"
 echo 1 >"/sys/bus/pci/devices/${pci[2]}/reset"
 wait_for "the reset to be reported" status_has '.nodes[2].devices[0] | .drive.resets > 0'
 verify later
+
+[[ $(grep -o 'using [a-z]*://' mount.log | sort -u) == "using $transport://" ]] ||
+    fail "data did not go over $transport alone"
 
 step "stop"
 kill "${pids[2]}" "${pids[3]}"
