@@ -180,6 +180,12 @@ fn warm_reads_allocate_nothing_at_either_end() {
     let mut disk: BlockHost =
         BlockHost::connect(target.local_addr(), &nqn, 1, options(Rdma)).unwrap();
     let read = BlockCommand::Read { blocks: Blocks { first: 0, count: 1 }, durable: false };
+    // Even one command at a time can need two of the target's buffers, since a capsule may overtake
+    // the last response's completion. Bursts have the target make and register several.
+    for _ in 0..4 {
+        (0..32).for_each(|_| disk.submit(read, Transfer::Read(BufferPool::new(0).take(4096)), ()));
+        (0..32).for_each(|_| while disk.poll(true).unwrap().is_none() {});
+    }
     let mut transfer = Transfer::Read(BufferPool::new(0).take(4096));
     let mut warm = 0;
     for round in 0..700 {
