@@ -29,7 +29,7 @@ pub struct Args {
     /// The IP traffic class of its packets: four times their DSCP
     #[arg(long, value_name = "0..255")]
     traffic_class: Option<u8>,
-    /// A block device or a file, which is formatted if it is blank; may be repeated
+    /// A block device, a file or vfio:ADDRESS, which is formatted if it is blank; may be repeated
     #[arg(long = "device", value_name = "PATH", required_unless_present = "memory")]
     devices: Vec<PathBuf>,
     /// Make each device that is missing as a sparse file of this size

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use futures::executor::block_on;
 use sluicefs_client::Cluster;
 use sluicefs_proto::id::{DeviceId, NodeId};
 use sluicefs_proto::message::bench::{Drive, Lend, Step};
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{Access, Backing, Bench, Code, Done, Failure, Scratch, Volume};
+use sluicefs_proto::nvme::Port;
 use sluicefs_proto::volume::SCRATCH_NQN_PREFIX;
 
 use super::{load, survey};
@@ -79,15 +81,19 @@ fn lend(lender: &impl Lender, node: NodeId, ask: &Lend) -> Result<Scratch, Strin
     Ok(Scratch { id, node: node.0, nqn: volume.nqn(), host_nqn })
 }
 
-/// The target is named by its node and must be scratch, so nobody can aim a node at anything else.
-fn drive(cluster: &Cluster, Drive { scratch, load }: Drive) -> Result<Answer, String> {
+/// It takes only a scratch volume at a node's port, so nobody can aim a node at anything else.
+fn drive(cluster: &Cluster, Drive { scratch, load, port }: Drive) -> Result<Answer, String> {
     let (scratch, load) = scratch.zip(load).ok_or("it names no volume or no load")?;
     if !scratch.nqn.starts_with(SCRATCH_NQN_PREFIX) {
         return Err("a node measures only scratch volumes".into());
     } else if Duration::from_millis(load.duration_ms.into()) > MAX_DURATION {
         return Err(format!("a node measures for at most {MAX_DURATION:?} at a time"));
     }
+    let nodes = block_on(cluster.describe()).map_err(|error| error.to_string())?.nodes;
+    let is_known =
+        nodes.iter().flat_map(|status| &status.node).any(|node| node.ports.contains(&port));
+    let port = Port::parse(&port).filter(|_| is_known).ok_or("no node has that port")?;
     let measured =
-        survey::connect(cluster, &scratch).and_then(|mut host| load::run(&mut host, &load, false));
+        survey::connect(port, &scratch).and_then(|mut host| load::run(&mut host, &load, false));
     measured.map(Answer::Measurement).map_err(|error| error.to_string())
 }

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use futures::executor::block_on;
 use sluicefs_client::{Cluster, LinkError};
-use sluicefs_fabric::{BlockError, HostOptions};
+use sluicefs_fabric::{HostOptions, TransportChoice};
 use sluicefs_proto::id::{DeviceId, GroupId};
 use sluicefs_proto::message::bench::{Drive, Lend, Step};
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{Bench, Done, Failure, Load, Measurement, Node, Scratch};
-use sluicefs_proto::nvme::Nqn;
+use sluicefs_proto::nvme::{Nqn, Port, Transport};
 
 use super::load::{self, TimedHost};
 use super::{End, Error, Row};
@@ -27,6 +27,8 @@ pub struct Plan {
     pub loads: Vec<Load>,
     /// If given, every device is measured too, on a scratch volume of this size.
     pub device_bytes: Option<u64>,
+    /// Only this one, if given. Otherwise every port of each node is measured.
+    pub transport: Option<Transport>,
     /// Whether the client spins.
     pub spins: bool,
 }
@@ -71,20 +73,27 @@ impl Survey<'_> {
         let of_nodes =
             loads.iter().filter(|it| Some(size(it)) == largest && (device.is_some() || !it.writes));
         let by_nodes = of_nodes.flat_map(|load| hosts.iter().map(move |host| (Some(*host), load)));
-        let runs: Vec<_> = loads.iter().map(|load| (None, load)).chain(by_nodes).collect();
+        let drivers = loads.iter().map(|load| (None, load)).chain(by_nodes);
+        let mut ways = ways(node, self.plan.transport)?;
+        // A drive is as fast through any port.
+        ways.truncate(if device.is_some() { 1 } else { usize::MAX });
+        let runs: Vec<_> = ways
+            .iter()
+            .flat_map(|way| drivers.clone().map(move |(host, load)| (way, host, load)))
+            .collect();
 
         let busy: Duration =
-            runs.iter().map(|(_, it)| Duration::from_millis(it.duration_ms.into())).sum();
+            runs.iter().map(|(.., it)| Duration::from_millis(it.duration_ms.into())).sum();
         let term_s = (2 * busy + SPARE_TERM).as_secs().try_into().unwrap_or(u32::MAX);
         let lend = Step::Lend(Lend { device: device.unwrap_or_default().0, size_bytes, term_s });
         let scratch: Scratch = ask(self.cluster, node, lend)?;
         let filled = match device {
-            Some(_) => connect(self.cluster, &scratch).and_then(|mut host| load::fill(&mut host)),
+            Some(_) => connect(ways[0].0, &scratch).and_then(|mut host| load::fill(&mut host)),
             None => Ok(()),
         };
         let outcome = filled.and_then(|()| {
-            runs.into_iter().try_for_each(|(host, load)| {
-                let outcome = match self.drive(host, &scratch, load) {
+            runs.into_iter().try_for_each(|((port, name), host, load)| {
+                let outcome = match self.drive(host, *port, &scratch, load) {
                     Err(error @ Error::Load(_)) => return Err(error),
                     outcome => outcome.map_err(|error| error.to_string()),
                 };
@@ -94,7 +103,7 @@ impl Survey<'_> {
                     from,
                     to,
                     device,
-                    transport: "tcp".into(),
+                    transport: name.clone(),
                     load: *load,
                     outcome,
                 });
@@ -109,13 +118,18 @@ impl Survey<'_> {
     fn drive(
         &self,
         host: Option<&Node>,
+        port: Port,
         scratch: &Scratch,
         load: &Load,
     ) -> Result<Measurement, Error> {
         match host {
-            None => load::run(&mut connect(self.cluster, scratch)?, load, self.plan.spins),
+            None => load::run(&mut connect(port, scratch)?, load, self.plan.spins),
             Some(node) => {
-                let drive = Drive { scratch: Some(scratch.clone()), load: Some(*load) };
+                let drive = Drive {
+                    scratch: Some(scratch.clone()),
+                    load: Some(*load),
+                    port: port.to_string(),
+                };
                 ask(self.cluster, node, Step::Drive(drive))
             }
         }
@@ -139,12 +153,28 @@ fn ask<T: TryFrom<Answer, Error = Failure>>(
     }
 }
 
-pub(super) fn connect(cluster: &Cluster, scratch: &Scratch) -> Result<TimedHost, Error> {
-    let described = block_on(cluster.describe())?;
-    let node =
-        described.nodes.into_iter().filter_map(|it| it.node).find(|it| it.id == scratch.node);
-    let address = node.and_then(|node| node.fabric_address.parse().ok());
-    let address = address.ok_or(BlockError::Invalid("the cluster has no such node"))?;
-    let options = HostOptions { host_nqn: Nqn::new(&scratch.host_nqn), ..HostOptions::default() };
-    Ok(TimedHost::connect(address, &scratch.nqn, 1, options)?)
+/// The node's ports, each named by its transport and, from the second NIC on, its NIC's number.
+fn ways(node: &Node, only: Option<Transport>) -> Result<Vec<(Port, String)>, Error> {
+    let ports = node.ports.iter().filter_map(|port| Port::parse(port));
+    let mut ways = Vec::<(Port, String)>::new();
+    for port in ports.filter(|port| only.is_none_or(|only| only == port.transport)) {
+        let name = match ways.iter().filter(|(other, _)| other.transport == port.transport).count()
+        {
+            0 => port.transport.to_string(),
+            earlier => format!("{}/{}", port.transport, earlier + 1),
+        };
+        ways.push((port, name));
+    }
+    let none = || Error::Node { node: node.id, why: "it has no port for that --transport".into() };
+    Some(ways).filter(|ways| !ways.is_empty()).ok_or_else(none)
+}
+
+pub(super) fn connect(port: Port, scratch: &Scratch) -> Result<TimedHost, Error> {
+    let transport = match port.transport {
+        Transport::Rdma => TransportChoice::Rdma,
+        Transport::Tcp => TransportChoice::Tcp,
+    };
+    let host_nqn = Nqn::new(&scratch.host_nqn);
+    let options = HostOptions { host_nqn, transport, ..HostOptions::default() };
+    Ok(TimedHost::connect(port.address, &scratch.nqn, 1, options)?)
 }

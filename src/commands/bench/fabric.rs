@@ -9,13 +9,13 @@ use sluicefs_doctor::fabric::node::MAX_DURATION;
 use sluicefs_doctor::fabric::{End, Row, baseline, survey};
 use sluicefs_fabric::HostOptions;
 use sluicefs_proto::message::{Access, Load, Measurement, Presence, Volume};
-use sluicefs_proto::nvme::Nqn;
+use sluicefs_proto::nvme::{Nqn, Transport};
 use sluicefs_proto::ticket::TicketKey;
 use sluicefs_target::{Drive, Poll, Target, TargetConfig};
 
 use super::report::Report;
 use crate::commands::status::describe_settled;
-use crate::config::{self, Address, Interval, Size};
+use crate::config::{self, Address, Interval, Size, TransportMode};
 use crate::text::notice;
 
 /// Each block size with its depth, unless flags say otherwise.
@@ -35,6 +35,9 @@ pub struct Args {
     /// How long each row runs, up to 5 s
     #[arg(long, value_name = "TIME", default_value = "1s")]
     duration: Interval,
+    /// auto is every port of a cluster's nodes, and RDMA before TCP on another target
+    #[arg(long, default_value = "auto", conflicts_with = "loopback")]
+    transport: TransportMode,
     /// Never sleep here, which takes a core and gives the lowest latency
     #[arg(long)]
     spin: bool,
@@ -130,7 +133,12 @@ impl Args {
     fn host_options(&self) -> Result<HostOptions> {
         let named = |name| Nqn::new(name).context("--host-nqn must have 1 to 223 bytes");
         let host_nqn = self.host_nqn.as_deref().map(named).transpose()?;
-        Ok(HostOptions { host_nqn, digests: self.digests, ..HostOptions::default() })
+        Ok(HostOptions {
+            host_nqn,
+            transport: self.transport.into(),
+            digests: self.digests,
+            ..HostOptions::default()
+        })
     }
 }
 
@@ -141,7 +149,12 @@ fn row(to: impl ToString, transport: &str, load: Load, measured: Measurement) ->
 
 fn cluster(args: &Args, config: &config::Flag, report: &mut Report) -> Result<()> {
     let device_bytes = args.devices.map(|size| size.0);
-    let plan = survey::Plan { loads: args.loads(true)?, device_bytes, spins: args.spin };
+    let transport = match args.transport {
+        TransportMode::Auto => None,
+        TransportMode::Rdma => Some(Transport::Rdma),
+        TransportMode::Tcp => Some(Transport::Tcp),
+    };
+    let plan = survey::Plan { loads: args.loads(true)?, device_bytes, transport, spins: args.spin };
     let cluster = config.client()?.connect_briefly()?;
     let (mut nodes, mut unknown) = (Vec::new(), args.nodes.clone());
     for status in describe_settled(&cluster)?.nodes {
@@ -169,7 +182,7 @@ fn other_target(args: &Args, target: Address, report: &mut Report) -> Result<()>
     for load in loads {
         let measured =
             load::run(&mut host, &load, args.spin).with_context(|| target.to_string())?;
-        report.add(row(target, "tcp", load, measured));
+        report.add(row(target, &host.port().transport.to_string(), load, measured));
     }
     Ok(())
 }

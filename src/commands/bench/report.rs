@@ -117,7 +117,7 @@ fn print(row: &JsonRow, with_heading: bool) -> io::Result<()> {
     let line = |[from, to, via, operation, block, depth]: [&str; 6], figures: &str| {
         writeln!(
             io::stdout(),
-            "{from:8} {to:26} {via:4} {operation:5} {block:>6} {depth:>5} {figures}"
+            "{from:8} {to:26} {via:6} {operation:5} {block:>6} {depth:>5} {figures}"
         )
     };
     if with_heading {

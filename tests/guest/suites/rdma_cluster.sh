@@ -24,6 +24,10 @@ cmp first cluster/mnt/first
 grep -q 'using rdma://10.77.0.1' cluster/mount1.log
 grep -q 'using rdma://10.77.1.1' cluster/mount1.log
 
+step "measure both links"
+sluicefs bench fabric --config cluster/client.toml --node 1,2 --block-size 64K --depth 2 --duration 100ms >rows
+for via in rdma rdma/2; do grep -qE "^node 2 +node 1 RAM +$via +read" rows; done
+
 step "kill a node"
 kill -KILL "$(<cluster/node2/pid)"
 verify first
