@@ -254,6 +254,15 @@ impl Queue {
     pub fn handle_event(&mut self, event: &mio::event::Event) {
         either!(Self, self, queue => queue.handle_event(event));
     }
+
+    /// For a caller that spins: whether a look past the events found the queue due a turn.
+    pub fn peek(&mut self) -> bool {
+        match self {
+            Self::Tcp(queue) => queue.peek(),
+            #[cfg(feature = "rdma")]
+            Self::Rdma(_) => false,
+        }
+    }
 }
 
 macro_rules! forward {

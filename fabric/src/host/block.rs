@@ -20,6 +20,7 @@ use crate::tcp::{Finished, Transfer};
 
 /// The most that this host moves in one command, whatever the target allows.
 const MAX_TRANSFER_BYTES: usize = 4 << 20;
+const MAX_PEEKING: Duration = Duration::from_millis(1);
 
 /// Why a [`BlockHost`] call failed.
 #[derive(Debug, thiserror::Error)]
@@ -49,6 +50,8 @@ impl From<Failure> for BlockError {
 pub struct BlockHost<C = ()> {
     poller: Poll,
     events: Events,
+    /// When it last asked for events.
+    polled: Instant,
     context: Context,
     controller: Controller<C>,
     port: Port,
@@ -94,8 +97,17 @@ impl<C> BlockHost<C> {
         let context = Context::new(poller.registry().try_clone().map_err(Failure::from)?, options);
         let controller = Controller::connect(&context, Instant::now(), port, subsystem, Token(0))?;
         let events = Events::with_capacity(8);
-        let mut host =
-            Self { poller, events, context, controller, port, nsid, blocks: 0, block_bytes: 0 };
+        let mut host = Self {
+            poller,
+            events,
+            polled: Instant::now(),
+            context,
+            controller,
+            port,
+            nsid,
+            blocks: 0,
+            block_bytes: 0,
+        };
         while !host.controller.is_live() {
             if host.next_answer()?.is_none() && !host.controller.is_live() {
                 host.exchange(true)?;
@@ -153,6 +165,11 @@ impl<C> BlockHost<C> {
     fn exchange(&mut self, may_sleep: bool) -> Result<(), BlockError> {
         let now = Instant::now();
         let due = self.controller.flush(&self.context, now)?;
+        // Events are still looked at now and then, for the admin queue's sake.
+        if !may_sleep && now < self.polled + MAX_PEEKING && self.controller.peek() {
+            return Ok(());
+        }
+        self.polled = now;
         let timeout = if may_sleep { due.map(|due| due - now) } else { Some(Duration::ZERO) };
         match self.poller.poll(&mut self.events, timeout) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => self.events.clear(),

@@ -148,6 +148,11 @@ impl<C> Controller<C> {
         }
     }
 
+    /// Whether a look past the events found news on the I/O queue.
+    pub(super) fn peek(&mut self) -> bool {
+        self.io.as_mut().is_some_and(|io| io.queue.peek())
+    }
+
     pub(super) fn assume_ready(&mut self) {
         self.admin.queue.assume_ready();
         if let Some(io) = &mut self.io {

@@ -31,6 +31,14 @@ impl<C> Queue<C> {
         either!(Self, self, queue => queue.handle_event(event))
     }
 
+    pub(super) fn peek(&mut self) -> bool {
+        match self {
+            Self::Tcp(queue) => queue.peek(),
+            #[cfg(feature = "rdma")]
+            Self::Rdma(_) => false,
+        }
+    }
+
     pub(super) fn assume_ready(&mut self) {
         either!(Self, self, queue => queue.assume_ready())
     }

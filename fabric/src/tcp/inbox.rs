@@ -162,6 +162,16 @@ impl Inbox {
         }
     }
 
+    /// Tries the socket whatever events have said. Returns whether the next turn has news.
+    pub(super) fn peek(&mut self, socket: &mut Socket) -> bool {
+        if !self.staged.is_empty() {
+            return false;
+        }
+        socket.readable = true;
+        // A socket that has failed stays readable, and fails the turn's read too.
+        self.stage(socket).unwrap_or(true)
+    }
+
     pub(super) fn end_turn(&mut self) {
         self.cut_short = self.share_left_bytes == 0;
         self.share_left_bytes = TURN_BYTES;

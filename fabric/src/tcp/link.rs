@@ -117,8 +117,13 @@ macro_rules! event_source {
                 self.link.socket.handle_event(event);
             }
 
-            /// Has the next turn try the socket whatever events have said, as a caller does that
-            /// spins without them.
+            /// Reads a few times without waiting for an event, which saves a caller that spins a
+            /// system call on each arrival. If it returns true, the queue is due a turn.
+            pub fn peek(&mut self) -> bool {
+                (0..super::PEEKS).any(|_| self.link.inbox.peek(&mut self.link.socket))
+            }
+
+            /// Has the next turn try the socket whatever events have said.
             pub fn assume_ready(&mut self) {
                 (self.link.socket.readable, self.link.socket.writable) = (true, true);
             }

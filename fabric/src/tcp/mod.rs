@@ -17,6 +17,9 @@ pub use target::TcpTargetQueue;
 /// About how much one queue reads, and how much it writes, before others get their turn.
 const TURN_BYTES: usize = 2 << 20;
 
+/// How often a spinning caller tries one socket before it looks at everything else.
+const PEEKS: usize = 8;
+
 /// A length within a buffer, as PDUs hold it.
 fn wire_length(bytes: usize) -> u32 {
     u32::try_from(bytes).expect("buffers are a few MiB at most")

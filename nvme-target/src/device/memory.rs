@@ -7,6 +7,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
+use rustix::mm::{Advice, madvise};
 
 use super::{BLOCK_BYTES, Device, Io, IoKind, Queue, Span};
 
@@ -57,11 +58,21 @@ struct MemoryQueue {
     submitted: VecDeque<(Io, u64)>,
 }
 
+/// With small pages, each random read also misses in the TLB.
+fn prefer_huge_pages(bytes: &mut [u8]) {
+    let lead_bytes = bytes.as_ptr().align_offset(rustix::param::page_size()).min(bytes.len());
+    let pages = &mut bytes[lead_bytes..];
+    // SAFETY: the advice changes no byte. A kernel without huge pages refuses, which is harmless.
+    let _ = unsafe { madvise(pages.as_mut_ptr().cast(), pages.len(), Advice::LinuxHugepage) };
+}
+
 impl MemoryDevice {
-    /// A zeroed device on which every write is durable at once. Untouched blocks take no RAM.
+    /// A zeroed device on which every write is durable at once. It takes RAM as it is written.
     pub fn new(size_bytes: usize) -> Self {
+        let mut bytes = vec![0; size_bytes];
+        prefer_huge_pages(&mut bytes);
         let state = State {
-            bytes: vec![0; size_bytes],
+            bytes,
             cache: None,
             boot: 0,
             powered: true,

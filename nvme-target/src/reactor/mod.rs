@@ -44,7 +44,10 @@ use crate::store::{Finished, Job, Reply, Stop, Store};
 /// Timers count ticks, not the clock, so a target that was paused does not blame its hosts.
 const TICK: Duration = Duration::from_millis(250);
 
-/// How much a lane finishes before the sockets get their turn.
+/// The longest that one busy connection keeps a spinning reactor from the events of the others.
+const MAX_PEEKING: Duration = Duration::from_micros(50);
+
+/// How much a lane finishes before the sockets get their turn. Less makes sends too short.
 const LANE_TURN_BYTES: usize = 512 << 10;
 
 /// Connections have their keys as tokens. The mailbox and the devices need only end a sleep.
@@ -91,6 +94,8 @@ pub(crate) struct Reactor {
     line: VecDeque<usize>,
     buffers: Buffers,
     pacer: Pacer,
+    /// The connection that last had a turn, and so the likeliest to bring more.
+    latest: usize,
 }
 
 impl Reactor {
@@ -119,6 +124,7 @@ impl Reactor {
             scheduled: VecDeque::new(),
             line: VecDeque::new(),
             buffers,
+            latest: 0,
             pacer: Pacer::new(config.poll),
         })
     }
@@ -127,7 +133,7 @@ impl Reactor {
     pub fn run(mut self) {
         let mut events = Events::with_capacity(256);
         let mut next_tick = Instant::now() + TICK;
-        let mut busy = true;
+        let (mut busy, mut polled) = (true, Instant::now());
         while !self.mailbox().is_stopping() {
             let now = Instant::now();
             let sleeps = !busy
@@ -136,9 +142,14 @@ impl Reactor {
                 && self.mailbox().may_sleep();
             let timeout =
                 if sleeps { next_tick.saturating_duration_since(now) } else { Duration::ZERO };
-            match self.poller.poll(&mut events, Some(timeout)) {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => events.clear(),
-                polled => polled.expect("a reactor's epoll set is valid"),
+            if !busy && !sleeps && now < polled + MAX_PEEKING && self.peek() {
+                events.clear();
+            } else {
+                polled = now;
+                match self.poller.poll(&mut events, Some(timeout)) {
+                    Err(error) if error.kind() == io::ErrorKind::Interrupted => events.clear(),
+                    result => result.expect("a reactor's epoll set is valid"),
+                }
             }
             self.mailbox().woke();
             let now = if sleeps { Instant::now() } else { now };
@@ -155,6 +166,16 @@ impl Reactor {
         self.listener = None;
         self.connections.clear();
         self.devices.drain(..).filter_map(|device| device.store).for_each(Store::close);
+    }
+
+    /// Returns whether the latest connection has news, and is now scheduled.
+    fn peek(&mut self) -> bool {
+        let queue = self.connections.get_mut(self.latest).and_then(Connection::queue);
+        let has_news = queue.is_some_and(|queue| queue.peek());
+        if has_news {
+            self.schedule(self.latest);
+        }
+        has_news
     }
 
     fn mailbox(&self) -> &Mailbox {
@@ -250,6 +271,7 @@ impl Reactor {
     }
 
     fn read(&mut self, key: usize) {
+        self.latest = key;
         let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let now_unix_ms = u64::try_from(since_epoch.as_millis()).unwrap_or(u64::MAX);
         while let Some(work) = self.connections[key].read(&mut self.buffers, now_unix_ms) {
