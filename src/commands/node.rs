@@ -172,6 +172,13 @@ fn open_drive(config: &NodeConfig, path: &Path) -> Result<Drive> {
 }
 
 fn carry_out(target: &Target, placed: &PlacedVolume) -> Result<(), String> {
+    // Were its record forgotten, the volume would be served unlisted when the device came back.
+    if target.usage().iter().all(|usage| usage.id.0 != placed.device) {
+        return Err(format!(
+            "device {} is missing; put it back in `devices`",
+            DeviceId(placed.device)
+        ));
+    }
     let done = if placed.deleting {
         target.delete_volume(placed.spec().id)
     } else {

@@ -31,8 +31,10 @@ expect_quiet_kernel() {
     fi
 }
 
+# expect_refused WHY FLAG...: the kernel's log must give that reason.
 expect_refused() {
-    ! nvme connect "${where[@]}" "$@" 2>/dev/null || fail "it connected with $*"
+    ! nvme connect "${where[@]}" "${@:2}" 2>/dev/null || fail "it connected, though $1 was due"
+    dmesg | grep -F "$1" >/dev/null
     dmesg --clear
 }
 
@@ -52,13 +54,13 @@ check_discovery() {
     nvme discover "${where[@]}" "${as_stranger[@]}" >discovered
     ! grep -F volume: discovered || fail "a stranger saw a volume"
     expect_quiet_kernel
-    expect_refused "${as_stranger[@]}" --nqn "$(nqn_of disk)"
+    expect_refused "is not allowed" "${as_stranger[@]}" --nqn "$(nqn_of disk)"
 }
 
 check_blocks() {
     step "a new volume is zeros, and fio verifies it"
     [[ $(blockdev --getsize64 "$disk") == $((320 << 20)) ]]
-    cmp --bytes 4M "$disk" /dev/zero
+    cmp --bytes 12M "$disk" /dev/zero
     fio --name verify --filename "$disk" --direct 1 --ioengine libaio --iodepth 16 --rw randwrite \
         --bsrange 4k-1m --size 16m --verify crc32c --verify_fatal 1 --output fio.log
 
@@ -132,9 +134,9 @@ check_secrets() {
     local host controller guarded
     host=$(<host.key) controller=$(<controller.key)
     guarded=("${as_allowed[@]}" --nqn "$(nqn_of guarded)")
-    expect_refused "${guarded[@]}"
-    expect_refused "${guarded[@]}" --dhchap-secret "$controller"
-    expect_refused "${guarded[@]}" --dhchap-secret "$host" --dhchap-ctrl-secret "$host"
+    expect_refused authentication "${guarded[@]}"
+    expect_refused authentication "${guarded[@]}" --dhchap-secret "$controller"
+    expect_refused authentication "${guarded[@]}" --dhchap-secret "$host" --dhchap-ctrl-secret "$host"
     connect guarded --dhchap-secret "$host" "$@"
     verify_briefly
     disconnect guarded
@@ -146,7 +148,10 @@ check_secrets() {
 
 check_all() {
     dmesg --clear
-    serve --device-size 400M --volume disk=320M --allow-host "$allowed"
+    # The volume is made on blocks that held something.
+    truncate --size 400M device
+    dd if=/dev/urandom of=device bs=1M seek=24 count=8 conv=notrunc status=none
+    serve --force --volume disk=320M --allow-host "$allowed"
     check_discovery
     connect disk
     check_blocks

@@ -53,7 +53,9 @@ pub struct BlockHost<C = ()> {
     /// When it last asked for events.
     polled: Instant,
     context: Context,
-    controller: Controller<C>,
+    /// `None` once it has failed.
+    controller: Option<Controller<C>>,
+    max_transfer_bytes: u64,
     port: Port,
     nsid: u32,
     blocks: u64,
@@ -102,14 +104,15 @@ impl<C> BlockHost<C> {
             events,
             polled: Instant::now(),
             context,
-            controller,
+            controller: Some(controller),
+            max_transfer_bytes: 0,
             port,
             nsid,
             blocks: 0,
             block_bytes: 0,
         };
-        while !host.controller.is_live() {
-            if host.next_answer()?.is_none() && !host.controller.is_live() {
+        while !host.controller()?.is_live() {
+            if host.next_answer()?.is_none() && !host.controller()?.is_live() {
                 host.exchange(true)?;
             }
         }
@@ -129,13 +132,13 @@ impl<C> BlockHost<C> {
 
     /// The most that one read or write may move.
     pub fn max_transfer_bytes(&self) -> usize {
-        let allowed = self.controller.max_transfer_bytes().try_into().unwrap_or(usize::MAX);
+        let allowed = self.max_transfer_bytes.try_into().unwrap_or(usize::MAX);
         MAX_TRANSFER_BYTES.min(allowed).min(MAX_COMMAND_BLOCKS as usize * self.block_bytes)
     }
 
     /// Whether the queue can take another command.
     pub fn has_room(&self) -> bool {
-        self.controller.has_room()
+        self.controller.as_ref().is_some_and(Controller::has_room)
     }
 
     /// Queues a command, which goes out when [`poll`](Self::poll) has no answer left to give.
@@ -143,7 +146,8 @@ impl<C> BlockHost<C> {
     /// # Panics
     /// Unless it [has room](Self::has_room).
     pub fn submit(&mut self, command: BlockCommand, transfer: Transfer, context: C) {
-        self.controller.submit(command.encode(self.nsid), transfer, context);
+        let controller = self.controller.as_mut().expect("a host with room has a controller");
+        controller.submit(command.encode(self.nsid), transfer, context);
     }
 
     /// The next command that has been answered. If there is none, it sends what is queued and looks
@@ -155,27 +159,47 @@ impl<C> BlockHost<C> {
         self.exchange(may_sleep).map(|()| None)
     }
 
-    fn next_answer(&mut self) -> Result<Option<Answer<C>>, Failure> {
-        if let Some(answer) = self.controller.poll_io()? {
-            return Ok(Some(answer));
+    fn controller(&mut self) -> Result<&mut Controller<C>, Failure> {
+        self.controller.as_mut().ok_or(Failure::Faulty("was given up after an earlier failure"))
+    }
+
+    /// A failure closes the queues before it is reported, so that no late answer is taken for a
+    /// later command's, and no target can still reach a buffer.
+    fn step<T>(
+        &mut self,
+        step: impl FnOnce(&mut Controller<C>, &Context) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        self.controller()?;
+        let outcome = step(self.controller.as_mut().expect("it was just found"), &self.context);
+        if let Some(controller) = self.controller.take_if(|_| outcome.is_err()) {
+            controller.abandon(&self.context).for_each(drop);
         }
-        self.controller.poll_admin(&self.context, Instant::now())
+        outcome
+    }
+
+    fn next_answer(&mut self) -> Result<Option<Answer<C>>, Failure> {
+        self.step(|controller, context| match controller.poll_io()? {
+            None => controller.poll_admin(context, Instant::now()),
+            answer => Ok(answer),
+        })
     }
 
     fn exchange(&mut self, may_sleep: bool) -> Result<(), BlockError> {
         let now = Instant::now();
-        let due = self.controller.flush(&self.context, now)?;
+        let due = self.step(|controller, context| controller.flush(context, now))?;
         // Events are still looked at now and then, for the admin queue's sake.
-        if !may_sleep && now < self.polled + MAX_PEEKING && self.controller.peek() {
+        if !may_sleep && now < self.polled + MAX_PEEKING && self.controller()?.peek() {
             return Ok(());
         }
         self.polled = now;
         let timeout = if may_sleep { due.map(|due| due - now) } else { Some(Duration::ZERO) };
         match self.poller.poll(&mut self.events, timeout) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => self.events.clear(),
-            polled => polled.map_err(Failure::from)?,
+            polled => self.step(|_, _| Ok(polled?))?,
         }
-        self.events.iter().for_each(|event| self.controller.handle_event(event));
+        if let Some(controller) = &mut self.controller {
+            self.events.iter().for_each(|event| controller.handle_event(event));
+        }
         Ok(())
     }
 
@@ -183,7 +207,8 @@ impl<C> BlockHost<C> {
         let sqe = AdminCommand::Identify(Identify::Namespace { nsid: self.nsid }).encode();
         let mut buffer = self.context.pool.take(IDENTIFY_BYTES);
         buffer.fill(0);
-        self.controller.submit_admin(sqe, Transfer::Read(buffer));
+        self.max_transfer_bytes = self.controller()?.max_transfer_bytes();
+        self.controller()?.submit_admin(sqe, Transfer::Read(buffer));
         let buffer = loop {
             match self.next_answer()? {
                 Some(Answer::Admin(Status::SUCCESS, Transfer::Read(buffer))) => break buffer,
@@ -240,7 +265,7 @@ impl BlockHost {
         command: BlockCommand,
         transfer: Transfer,
     ) -> Result<Transfer, BlockError> {
-        if !self.has_room() {
+        if !self.controller()?.has_room() {
             return Err(BlockError::Invalid("the queue is full of earlier commands"));
         }
         self.submit(command, transfer, ());

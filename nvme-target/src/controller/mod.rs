@@ -27,7 +27,7 @@ use self::authentication::Authentication;
 use self::catalog::Subsystem;
 pub(crate) use self::catalog::{Catalog, Gauge};
 use self::shared::{HostName, IoQueue};
-use crate::volume::Namespace;
+use crate::volume::{Namespace, Writes};
 
 /// The most data that any command but a put or a write brings, and that an authentication fetches.
 const MAX_CONTROL_BYTES: usize = 4096;
@@ -48,7 +48,7 @@ pub(crate) enum Decision {
     Flush(u16),
     /// Carry it out on the device with this index. A ticket allows it.
     Shard(u16, ShardCommand),
-    /// Carry it out on the endpoint's [namespace](Endpoint::namespace), in which it fits.
+    /// Carry it out on the endpoint's [volume](Endpoint::volume), in which it fits.
     Block(BlockCommand),
 }
 
@@ -95,12 +95,10 @@ impl Endpoint {
         matches!(self.role, Role::Io(_))
     }
 
-    /// The volume that this is an I/O queue of.
-    pub fn namespace(&self) -> Option<&Arc<Namespace>> {
-        match &self.role {
-            Role::Io(io) => io.subsystem().namespace(),
-            _ => None,
-        }
+    /// The volume that this is an I/O queue of, and its controller's writes to it.
+    pub fn volume(&self) -> Option<(Arc<Namespace>, Arc<Writes>)> {
+        let Role::Io(io) = &self.role else { return None };
+        Some((Arc::clone(io.subsystem().namespace()?), Arc::clone(&io.writes)))
     }
 
     /// Whether the `bytes` that a command offers must be fetched before it is handled. A put or a
@@ -237,6 +235,11 @@ fn io_command(
     }
     io.note_traffic();
     if let Some(namespace) = io.subsystem().namespace() {
+        // A failed device may have lost writes, or given these blocks to another, and a volume has
+        // no checksums that would tell.
+        if catalog.devices[usize::from(namespace.device)].read().failed {
+            return Err(Status::INTERNAL_ERROR);
+        }
         return namespace.admit(sqe, data).map(Decision::Block);
     }
     let command = ShardCommand::decode(sqe)?;

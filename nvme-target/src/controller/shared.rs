@@ -12,6 +12,7 @@ use sluicefs_proto::nvme::{Completion, ConnectParameter, MAX_TICKETS, Status};
 use sluicefs_proto::ticket::Ticket;
 
 use super::Subsystem;
+use crate::volume::Writes;
 
 /// The most I/O queues of one controller.
 pub(super) const IO_QUEUES: u16 = 64;
@@ -37,6 +38,7 @@ struct State {
     ready: bool,
     /// Grows when the controller stops, which ends the I/O queues that it had.
     life: u64,
+    writes: Arc<Writes>,
     /// A bit for each I/O queue that is connected.
     queues: u64,
     /// Oldest first.
@@ -46,6 +48,7 @@ struct State {
 /// An I/O queue's tie to its controller.
 pub(super) struct IoQueue {
     controller: Arc<Controller>,
+    pub writes: Arc<Writes>,
     bit: u64,
     life: u64,
     alive: bool,
@@ -73,6 +76,9 @@ impl Controller {
     /// Ends the I/O queues and forgets the tickets.
     pub fn stop(&self) {
         let mut state = self.state.lock();
+        if let Some(namespace) = self.subsystem.namespace() {
+            namespace.fence.end(Arc::clone(&state.writes));
+        }
         *state = State { life: state.life + 1, ..State::default() };
         self.version.fetch_add(1, Release);
     }
@@ -106,11 +112,14 @@ impl IoQueue {
         if !state.ready || state.queues & bit != 0 {
             return Err(Status::COMMAND_SEQUENCE_ERROR.into());
         }
+        if controller.subsystem.namespace().is_some_and(|it| !it.fence.is_clear()) {
+            return Err(Status::CONNECT_CONTROLLER_BUSY.into());
+        }
         state.queues |= bit;
-        let life = state.life;
+        let (life, writes) = (state.life, Arc::clone(&state.writes));
         drop(state);
         let tickets = Vec::with_capacity(MAX_TICKETS);
-        Ok(Self { controller, bit, life, alive: true, version: 0, tickets })
+        Ok(Self { controller, writes, bit, life, alive: true, version: 0, tickets })
     }
 
     /// Brings the copy up to date. Returns whether the queue still belongs to its controller.

@@ -22,7 +22,7 @@ use super::request::{self, Command, Work};
 use crate::controller::{Decision, Endpoint};
 use crate::device::IoKind;
 use crate::store::{Job, Reply};
-use crate::volume::Namespace;
+use crate::volume::{Namespace, Writes};
 
 /// A host that moves less than this in a whole stall timeout of being waited for has stalled.
 const LEAST_PROGRESS_BYTES: u64 = 64 << 10;
@@ -35,6 +35,7 @@ pub(super) struct Connection<Q> {
     open: Option<(Q, Endpoint)>,
     /// Its volume, which can't be freed while this has I/O under way on it.
     namespace: Option<Arc<Namespace>>,
+    writes: Arc<Writes>,
     /// The reactor and connection for its jobs' tags.
     tag: Tag,
     /// By the index of their id.
@@ -84,6 +85,7 @@ impl<Q: TargetQueue> Connection<Q> {
         Self {
             open: Some((queue, endpoint)),
             namespace: None,
+            writes: Arc::default(),
             tag,
             requests: (0..queue_entries).map(|_| None).collect(),
             waiting: VecDeque::new(),
@@ -177,7 +179,9 @@ impl<Q: TargetQueue> Connection<Q> {
                 return None;
             }
             Decision::Connected(connect, completion) => {
-                self.namespace = endpoint.namespace().cloned();
+                if let Some((namespace, writes)) = endpoint.volume() {
+                    (self.namespace, self.writes) = (Some(namespace), writes);
+                }
                 queue.bind(&connect);
                 queue.complete(id, completion);
                 return None;
@@ -211,14 +215,14 @@ impl<Q: TargetQueue> Connection<Q> {
             Data::InCapsule(buffer) => {
                 buffers.capsule_bytes += buffer.capacity();
                 let charge = Charge::Capsule(buffer.capacity());
-                Some(self.start(DataRequest { charge, ..request }, Some(buffer), None))
+                self.start(DataRequest { charge, ..request }, Some(buffer), None, buffers)
             }
             Data::ToReceive(_) | Data::ToSend(_) if command.transfer_bytes() > 0 => {
                 self.requests[id.index()] = Some(Request::Data(request));
                 self.waiting.push_back(id.index());
                 None
             }
-            _ => Some(self.start(request, None, None)),
+            _ => self.start(request, None, None, buffers),
         }
     }
 
@@ -237,7 +241,7 @@ impl<Q: TargetQueue> Connection<Q> {
             (Request::Control(sqe), Ok(_)) => {
                 self.command(id, &sqe, Data::InCapsule(buffer), buffers, now_unix_ms)
             }
-            (Request::Data(request), Ok(crc)) => Some(self.start(request, Some(buffer), crc)),
+            (Request::Data(request), Ok(crc)) => self.start(request, Some(buffer), crc, buffers),
             (_, Err(status)) => {
                 self.queue()?.complete(id, status.into());
                 None
@@ -245,20 +249,30 @@ impl<Q: TargetQueue> Connection<Q> {
         }
     }
 
-    fn start(&mut self, request: DataRequest, buffer: Option<Buffer>, crc: Option<u32>) -> Work {
+    fn start(
+        &mut self,
+        request: DataRequest,
+        buffer: Option<Buffer>,
+        crc: Option<u32>,
+        buffers: &mut Buffers,
+    ) -> Option<Work> {
         let index = request.id.index();
         self.requests[index] = Some(Request::Data(DataRequest { is_job: true, ..request }));
         self.jobs += 1;
+        if request.command.changes_blocks() && !self.writes.begin() {
+            self.finish(index, Err(Status::ABORTED_QUEUE_DELETED), buffers);
+            return None;
+        }
         let index = u16::try_from(index).expect("a queue has few entries");
         let tag = Tag { device: request.device, request: index, ..self.tag };
-        match (request.command, &self.namespace) {
+        Some(match (request.command, &self.namespace) {
             (Command::Shard(command), _) => Work::Job(Job::new(tag.into(), command, buffer, crc)),
             (Command::Block(command), Some(namespace)) => {
                 request::block_work(tag, namespace, command, buffer)
             }
             // An admin queue's only work is the flush of a shutdown.
             (Command::Block(_), None) => Work::Job(Job::flush(tag.into(), None)),
-        }
+        })
     }
 
     fn data_request(&mut self, index: usize) -> Option<&mut DataRequest> {
@@ -289,7 +303,7 @@ impl<Q: TargetQueue> Connection<Q> {
             self.queue()?.receive(request.id, buffer);
             return None;
         }
-        Some(self.start(request, Some(buffer), None))
+        self.start(request, Some(buffer), None, buffers)
     }
 
     /// Notes that a request's buffer is no longer in use.
@@ -315,6 +329,9 @@ impl<Q: TargetQueue> Connection<Q> {
         buffers: &mut Buffers,
     ) -> Option<Job> {
         let (index, buffer) = (tag.request.into(), buffer.filter(|_| kind == IoKind::Read));
+        if kind != IoKind::Read {
+            self.writes.finish();
+        }
         let is_durable = matches!(
             self.data_request(index)?.command,
             Command::Block(command) if request::is_durable(command)
@@ -387,6 +404,8 @@ impl<Q: TargetQueue> Connection<Q> {
             self.stalled_for += elapsed;
         }
         let stalled = (self.stalled_for > stall_timeout).then_some("it stalled in a transfer");
+        // On RDMA, queues that the target leaves unread can crowd out a host's Keep Alive.
+        let elapsed = if buffers.capsules_are_full() { Duration::ZERO } else { elapsed };
         let Some(reason) = endpoint.tick(elapsed).or(stalled) else { return false };
         // An I/O queue that merely follows its controller is no news.
         if !endpoint.is_io() || stalled.is_some() {

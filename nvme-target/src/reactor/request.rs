@@ -48,6 +48,12 @@ impl Command {
         BufferPool::capacity_for(self.buffer_bytes())
     }
 
+    /// Whether it writes or zeroes blocks of a volume.
+    pub fn changes_blocks(&self) -> bool {
+        use BlockCommand::{Manage, Write, WriteZeroes};
+        matches!(self, Self::Block(Write { .. } | WriteZeroes { .. } | Manage { .. }))
+    }
+
     /// Whether the host fills that buffer.
     pub fn receives(&self) -> bool {
         matches!(

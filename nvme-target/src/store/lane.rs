@@ -51,6 +51,8 @@ pub(crate) struct Lane {
     /// memory with no second wait for the reactor's buffers, and so no deadlock.
     comparing: bool,
     to_compare: VecDeque<Job>,
+    /// Zeroings that must be written out take turns for the same reason. The first is under way.
+    to_zero: VecDeque<(usize, Spans)>,
     /// Follows the get that was returned last.
     unpin: Option<Job>,
 }
@@ -82,6 +84,7 @@ impl Lane {
             owners: Slab::new(),
             comparing: false,
             to_compare: VecDeque::new(),
+            to_zero: VecDeque::new(),
             unpin: None,
         })
     }
@@ -128,10 +131,18 @@ impl Lane {
             let is_unsupported = |error: &io::Error| error.kind() == io::ErrorKind::Unsupported;
             if kind == IoKind::Zero && result.as_ref().is_err_and(is_unsupported) {
                 if !matches!(self.owners[tag], Owner::Block { is_advice: true, .. }) {
-                    self.queue.submit(write_of_zeros(tag, &spans));
+                    if self.to_zero.is_empty() {
+                        self.queue.submit(write_of_zeros(tag, &spans));
+                    }
+                    self.to_zero.push_back((tag, spans));
                     continue;
                 }
                 result = Ok(());
+            }
+            if self.to_zero.pop_front_if(|(first, _)| *first == tag).is_some()
+                && let Some((next, spans)) = self.to_zero.front()
+            {
+                self.queue.submit(write_of_zeros(*next, spans));
             }
             let mut job = match self.owners.remove(tag) {
                 Owner::Block { tag, .. } => {

@@ -3,6 +3,7 @@
 //! All of a volume's blocks are taken and zeroed when it is made, and never move. So its reads and
 //! writes go straight from any reactor to the device, and only a flush involves the store.
 
+mod fence;
 mod keys;
 mod manager;
 
@@ -17,6 +18,8 @@ use sluicefs_proto::nvme::{BlockCommand, BlockRange, Blocks, Sqe, Status};
 use sluicefs_proto::volume::VOLUME_BLOCK_BYTES;
 use zerocopy::FromBytes;
 
+use self::fence::Fence;
+pub(crate) use self::fence::Writes;
 pub(crate) use self::manager::Manager;
 use crate::device::{BLOCK_BYTES, Span, Spans};
 
@@ -46,6 +49,7 @@ pub(crate) struct Namespace {
     pub blocks: u64,
     pub backing: Backing,
     runs: Vec<Run>,
+    pub fence: Fence,
     pub reads: Tally,
     pub writes: Tally,
     pub media_errors: AtomicU64,
@@ -108,6 +112,7 @@ impl Namespace {
             blocks: volume.blocks(),
             backing: volume.backing(),
             runs,
+            fence: Fence::default(),
             reads: Tally::default(),
             writes: Tally::default(),
             media_errors: AtomicU64::default(),

@@ -1,6 +1,11 @@
 //! Volumes, through a host on loopback.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use sluicefs_fabric::tcp::Transfer;
 use sluicefs_fabric::{BlockError, BlockHost, BufferPool, HostOptions, Objects};
@@ -8,7 +13,7 @@ use sluicefs_proto::id::DeviceId;
 use sluicefs_proto::message::{Access, Backing, Volume};
 use sluicefs_proto::nvme::{BlockCommand, BlockRange, Blocks, Nqn, Status};
 use sluicefs_proto::shard::{ShardError, ShardId};
-use sluicefs_target::device::IoKind;
+use sluicefs_target::device::{Device, Io, IoKind, Queue};
 use sluicefs_target::{Drive, MemoryDevice, Target, TargetConfig};
 use zerocopy::IntoBytes;
 
@@ -190,6 +195,8 @@ fn flushed_and_forced_writes_survive_a_power_cut_that_loses_others() {
         host.write(1, &[2; BLOCK]).unwrap();
         device.power_cycle();
         assert!(host.flush().is_err() && target.usage()[0].failed);
+        let read = host.read(0, &mut [0; BLOCK]);
+        assert!(matches!(read, Err(BlockError::Command(Status::INTERNAL_ERROR))), "{read:?}");
         drop(target);
 
         let target = serve(&device, false);
@@ -198,6 +205,58 @@ fn flushed_and_forced_writes_survive_a_power_cut_that_loses_others() {
         lost_any |= found[BLOCK..2 * BLOCK] != [2; BLOCK];
     }
     assert!(lost_any);
+}
+
+/// A device, or one of its queues, that does nothing while the flag is set.
+struct Stuck<T>(T, Arc<AtomicBool>);
+
+impl Device for Stuck<MemoryDevice> {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn blocks(&self) -> u64 {
+        self.0.blocks()
+    }
+
+    fn queue(&self) -> io::Result<Box<dyn Queue>> {
+        Ok(Box::new(Stuck(self.0.queue()?, Arc::clone(&self.1))))
+    }
+}
+
+impl Queue for Stuck<Box<dyn Queue>> {
+    fn submit(&mut self, io: Io) {
+        self.0.submit(io);
+    }
+
+    fn poll(&mut self) -> Option<(Io, io::Result<()>)> {
+        if self.1.load(SeqCst) { None } else { self.0.poll() }
+    }
+
+    fn readiness(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+}
+
+#[test]
+fn after_a_write_times_out_its_host_stays_failed_and_no_other_gets_in_until_it_has_landed() {
+    let is_stuck = Arc::new(AtomicBool::new(false));
+    let device = Stuck(MemoryDevice::new(16 * MIB), Arc::clone(&is_stuck));
+    let drive = Drive::format_device(device, DeviceId(1), CLUSTER).unwrap();
+    let target = Target::start(config(), vec![drive]).unwrap();
+    make(&target, &volume(1, 1));
+    let hasty = HostOptions { stall_timeout: Duration::from_secs(3), ..options(HOST) };
+    let mut old = BlockHost::connect(target.local_addr(), &volume(1, 1).nqn(), 1, hasty).unwrap();
+
+    is_stuck.store(true, SeqCst);
+    assert!(matches!(old.write(0, &[1; BLOCK]), Err(BlockError::Connection(_))));
+    wait_until("a new host is told to wait", || {
+        connect(&target, &volume(1, 1)).is_err_and(|error| error.to_string().contains("busy"))
+    });
+    is_stuck.store(false, SeqCst);
+    wait_until("a new host gets in", || connect(&target, &volume(1, 1)).is_ok());
+    assert!(contents(&mut connect(&target, &volume(1, 1)).unwrap())[..BLOCK] == [1; BLOCK]);
+    assert!(matches!(old.flush(), Err(BlockError::Connection(_))));
 }
 
 #[test]
