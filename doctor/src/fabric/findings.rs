@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::{End, Row};
+use super::{End, Row, outstanding_bytes};
 
 /// Something is slow if it reaches less than this part of the others' median.
 const SLOW: f64 = 0.5;
@@ -26,7 +26,7 @@ type Flows<'a> = BTreeMap<(&'a End, &'a End), f64>;
 
 /// Judges by the rows with the most bytes outstanding, which are bound by speed and not by latency.
 pub fn findings(rows: &[Row]) -> Vec<Finding> {
-    let size = |row: &Row| u64::from(row.load.block_bytes) * u64::from(row.load.depth);
+    let size = |row: &Row| outstanding_bytes(&row.load);
     let largest = rows.iter().map(size).max();
     let (drives, links): (Vec<&Row>, _) =
         rows.iter().filter(|row| Some(size(row)) == largest).partition(|row| row.device.is_some());

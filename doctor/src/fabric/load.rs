@@ -9,7 +9,7 @@ use sluicefs_fabric::{BlockError, BlockHost, BufferPool};
 use sluicefs_proto::message::{Load, Measurement};
 use sluicefs_proto::nvme::{BlockCommand, Blocks, Status};
 
-use super::Error;
+use super::{Error, outstanding_bytes};
 
 /// A host whose commands carry the moment at which they were queued.
 pub type TimedHost = BlockHost<Instant>;
@@ -91,7 +91,7 @@ fn check(host: &TimedHost, load: &Load) -> Result<u32, Error> {
         return Err(Error::Load(format!(
             "it can't move {bytes} bytes at once; give a --block-size that is a multiple of {block}, up to {most}"
         )));
-    } else if load.depth == 0 || u64::from(load.depth) * bytes as u64 > MAX_OUTSTANDING_BYTES {
+    } else if load.depth == 0 || outstanding_bytes(load) > MAX_OUTSTANDING_BYTES {
         return Err(Error::Load("--depth times --block-size must be from 1 to 256 MiB".into()));
     }
     Ok(u32::try_from(bytes / block).expect("it is no more than the bytes"))

@@ -68,6 +68,11 @@ pub struct Row {
     pub outcome: Result<Measurement, String>,
 }
 
+/// The largest loads by this measure are the ones that nodes run, and that findings judge by.
+fn outstanding_bytes(load: &Load) -> u64 {
+    u64::from(load.block_bytes) * u64::from(load.depth)
+}
+
 impl Row {
     /// Commands a second; zero if it failed.
     pub fn iops(&self) -> f64 {

@@ -14,7 +14,7 @@ use sluicefs_proto::message::{Bench, Done, Failure, Load, Measurement, Node, Scr
 use sluicefs_proto::nvme::{Nqn, Port, Transport};
 
 use super::load::{self, TimedHost};
-use super::{End, Error, Row};
+use super::{End, Error, Row, outstanding_bytes};
 
 /// How long a scratch volume is borrowed for, besides the loads that it is to take.
 const SPARE_TERM: Duration = Duration::from_secs(120);
@@ -67,11 +67,11 @@ impl Survey<'_> {
         hosts: &[&Node],
     ) -> Result<(), Error> {
         let loads = &self.plan.loads;
-        let size = |load: &Load| u64::from(load.block_bytes) * u64::from(load.depth);
-        let largest = loads.iter().map(size).max();
+        let largest = loads.iter().map(outstanding_bytes).max();
         // Between nodes each direction is some node's read, so writes would only repeat them.
-        let of_nodes =
-            loads.iter().filter(|it| Some(size(it)) == largest && (device.is_some() || !it.writes));
+        let of_nodes = loads.iter().filter(|it| {
+            Some(outstanding_bytes(it)) == largest && (device.is_some() || !it.writes)
+        });
         let by_nodes = of_nodes.flat_map(|load| hosts.iter().map(move |host| (Some(*host), load)));
         let drivers = loads.iter().map(|load| (None, load)).chain(by_nodes);
         let mut ways = ways(node, self.plan.transport)?;

@@ -1,33 +1,10 @@
-//! Counts each thread's allocations.
-
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
+//! Neither end of a queue allocates in steady state.
 
 use sluicefs_fabric::ShardOp;
 use sluicefs_proto::id::Generation;
 
+use crate::counting::ALLOCATIONS;
 use crate::rig::{Rig, shard};
-
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-struct Counting;
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-// SAFETY: every call is passed to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promises are those that this needs.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promises are those that this needs.
-        unsafe { System.dealloc(start, layout) }
-    }
-}
 
 #[test]
 fn neither_end_allocates_for_a_put_or_a_get_once_warm() {

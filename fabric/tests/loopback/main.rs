@@ -5,6 +5,8 @@
 
 mod allocation;
 mod controller;
+#[path = "../counting/mod.rs"]
+mod counting;
 mod faults;
 mod host_queue;
 mod operations;

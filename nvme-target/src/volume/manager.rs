@@ -88,11 +88,7 @@ impl Manager {
                 std::thread::sleep(RELEASE_POLL);
             }
         }
-        let freed = self.devices().try_for_each(|device| {
-            [Kind::Label, Kind::Segment]
-                .into_iter()
-                .try_for_each(|kind| self.remove_all(device, kind, id))
-        });
+        let freed = self.devices().try_for_each(|device| self.free(device, id));
         freed.map_err(|cause| Error::Volume { name, cause })
     }
 
@@ -137,11 +133,10 @@ impl Manager {
         let keys =
             (first..first + 2).map(|number| Key { number, ..Key::first(Kind::Label, volume.id) });
         if let Err(error) = self.errands.run(device, keys.map(|key| put(key, &label))) {
-            let kinds = [Kind::Label, Kind::Segment].into_iter().filter(|_| old_labels.is_empty());
-            return kinds
-                .into_iter()
-                .try_for_each(|kind| self.remove_all(device, kind, volume.id))
-                .and(Err(error));
+            if old_labels.is_empty() {
+                self.free(device, volume.id)?;
+            }
+            return Err(error);
         }
         self.export(device, volume)?;
         self.errands.run(device, old_labels.into_iter().map(|(key, _)| delete(key))).map(drop)
@@ -222,6 +217,12 @@ impl Manager {
             };
             std::iter::successors(at_or_after(0), |id| at_or_after(id.checked_add(1)?)).collect()
         })
+    }
+
+    /// Labels go first, so that a crash never leaves a volume that lacks segments.
+    fn free(&mut self, device: u16, volume: u64) -> Outcome<()> {
+        self.remove_all(device, Kind::Label, volume)?;
+        self.remove_all(device, Kind::Segment, volume)
     }
 
     fn remove_all(&mut self, device: u16, kind: Kind, volume: u64) -> Outcome<()> {

@@ -1,7 +1,5 @@
 //! The userspace driver on the bound `DRIVES`, and on a `SLOW_DRIVE` whose writes never end.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::path::Path;
 use std::time::Duration;
 use std::{fs, io};
@@ -11,30 +9,8 @@ use sluicefs_target::device::vfio::{COMMAND_TIMEOUT, PciAddress, VfioDevice};
 use sluicefs_target::device::{BLOCK_BYTES, Device, Io, IoKind, Span};
 use sluicefs_target::{Drive, Error, FormatOptions};
 
+use crate::counting::ALLOCATIONS;
 use crate::rig::*;
-
-thread_local! {
-    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-// SAFETY: every call goes to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(memory, layout) }
-    }
-}
 
 fn drives() -> Vec<PciAddress> {
     named("DRIVES").iter().map(|text| text.parse().unwrap()).collect()

@@ -1,6 +1,8 @@
 //! The target through its public interface: drives on real files, and hosts over loopback.
 
 mod allocation;
+#[path = "../../../fabric/tests/counting/mod.rs"]
+mod counting;
 mod drives;
 mod limits;
 mod rig;
