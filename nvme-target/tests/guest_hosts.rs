@@ -11,6 +11,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use sluicefs_fabric::TransportChoice::{self, Auto, Rdma, Tcp};
+use sluicefs_fabric::rdma::RdmaHostQueue;
 use sluicefs_fabric::tcp::Transfer;
 use sluicefs_fabric::{
     BlockHost, BufferPool, CallerMemory, DeviceAddress, Host, HostOptions, Payload, ShardOp,
@@ -18,6 +19,7 @@ use sluicefs_fabric::{
 };
 use sluicefs_proto::id::Generation;
 use sluicefs_proto::message::{Access, Volume};
+use sluicefs_proto::nvme::rdma::Request;
 use sluicefs_proto::nvme::{BlockCommand, Blocks, Transport};
 use sluicefs_proto::shard::{ShardError, ShardId};
 use sluicefs_proto::ticket::{Ticket, TicketKey};
@@ -80,16 +82,33 @@ fn start(change: impl FnOnce(&mut TargetConfig)) -> (Target, String) {
     (target, volume.nqn())
 }
 
-fn write_and_read(disk: &mut BlockHost) {
+/// Returns what is then at block 8.
+fn write_and_read(disk: &mut BlockHost) -> Vec<u8> {
+    let mut last = Vec::new();
     for bytes in [4096, 8192, 64 << 10, 2 * MIB] {
         let (data, mut found) = (noise(bytes), vec![0; bytes]);
         disk.write(8, &data).unwrap();
         disk.flush().unwrap();
         disk.read(8, &mut found).unwrap();
         assert!(found == data, "{bytes} bytes");
+        last = data;
     }
     assert!(disk.read(disk.blocks(), &mut [0; 4096]).is_err());
     disk.flush().unwrap();
+    last
+}
+
+fn run(command: &str) {
+    let mut words = command.split(' ');
+    assert!(Command::new(words.next().unwrap()).args(words).status().unwrap().success());
+}
+
+fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "timed out waiting until {what}");
+        std::thread::sleep(Duration::from_millis(50));
+    }
 }
 
 struct Shards {
@@ -151,7 +170,9 @@ fn linuxs_target_is_read_and_written_on_both_transports() {
             BlockHost::connect(link(0, 4430), "nqn.2026-01.org.example:linux", 1, options(choice))
                 .unwrap();
         assert_eq!(disk.port().transport, transport);
-        write_and_read(&mut disk);
+        let last = write_and_read(&mut disk);
+        // The file behind Linux's namespace, so that a fault which reads undo would show.
+        assert!(std::fs::read("disk").unwrap()[8 * disk.block_bytes()..].starts_with(&last));
     }
 }
 
@@ -231,11 +252,7 @@ fn reads_and_gets_land_in_memory_that_the_process_cannot_touch() {
 
 #[test]
 fn operations_use_both_links_and_survive_the_loss_of_one() {
-    let change_address = |verb| {
-        let changed =
-            Command::new("ip").args(["address", verb, "10.77.1.1/24", "dev", "d1"]).status();
-        assert!(changed.unwrap().success());
-    };
+    let change_address = |verb| run(&format!("ip address {verb} 10.77.1.1/24 dev d1"));
     let packets = |device: &str| -> u64 {
         let path = format!("/sys/class/infiniband/{device}/ports/1/hw_counters");
         std::fs::write(format!("{path}/lifespan"), "0").unwrap();
@@ -257,4 +274,47 @@ fn operations_use_both_links_and_survive_the_loss_of_one() {
         (4..8).for_each(|key| shards.put_and_get(key));
         change_address("add");
     }
+}
+
+#[test]
+fn a_port_is_served_again_once_its_link_is_back() {
+    let (target, nqn) = start(|config| config.also_listen = vec![link(1, 0)]);
+    let ports = target.ports();
+    let second = ports.iter().find(|port| port.address.ip() == link(1, 0).ip()).unwrap().address;
+    let hasty = HostOptions { connect_timeout: Duration::from_secs(5), ..options(Rdma) };
+    let connect = |address| BlockHost::connect(address, &nqn, 1, hasty.clone());
+    let data = write_and_read(&mut connect(second).unwrap());
+    run("ip address del 10.77.1.1/24 dev d1");
+    assert!(connect(second).is_err());
+    connect(target.local_addr()).unwrap().flush().unwrap();
+    run("ip address add 10.77.1.1/24 dev d1");
+    let mut found = vec![0; data.len()];
+    wait_until("it serves", || connect(second).and_then(|mut it| it.read(8, &mut found)).is_ok());
+    assert!(found == data);
+}
+
+#[test]
+fn several_reactors_serve_hosts_at_once() {
+    let (target, _) = start(|config| config.reactors = 3);
+    std::thread::scope(|scope| {
+        for host in 0..4 {
+            let mut shards = Shards::new(&target, options(Rdma));
+            scope.spawn(move || (0..4).for_each(|key| shards.put_and_get(4 * host + key)));
+        }
+    });
+    assert_eq!(target.usage()[0].shards, 16 + 3, "a volume is two labels and a segment");
+}
+
+#[test]
+fn a_host_that_connects_and_stalls_is_dropped() {
+    let (target, _) = start(|config| config.stall_timeout = Duration::from_secs(2));
+    let (poller, request) = (mio::Poll::new().unwrap(), Request::new(0, 4, 0));
+    let (registry, address) = (poller.registry(), target.local_addr());
+    let mut host =
+        RdmaHostQueue::<()>::connect(registry, mio::Token(0), address, request, None).unwrap();
+    wait_until("it is dropped", || {
+        host.assume_ready();
+        host.poll().is_err()
+    });
+    assert!(host.has_room(), "it never connected");
 }

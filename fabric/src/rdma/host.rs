@@ -373,3 +373,6 @@ impl Link {
 fn index_of(command_id: u16) -> usize {
     usize::from(command_id % MAX_DEPTH)
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,5 +1,8 @@
 //! What one thread's target queues share: for each device, one receive queue, and one completion
 //! queue for every few dozen connections. So an idle connection costs neither buffers nor polling.
+//!
+//! Admin queues have their own of both. I/O queues go unread while drives are behind, and would
+//! otherwise leave no receive for a Keep Alive.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -8,7 +11,7 @@ use std::{io, ptr};
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
-use sluicefs_proto::nvme::Sqe;
+use sluicefs_proto::nvme::{ADMIN_IN_CAPSULE_BYTES, Sqe};
 
 use super::target::{Link, WORK_PER_REQUEST};
 use super::verbs::{CompletionQueue, Device, Done, QueuePair, Receives, SharedReceives};
@@ -18,6 +21,7 @@ use crate::target::TargetOptions;
 
 /// Capsules that have come and not been read. When all are taken, hosts' devices wait and retry.
 const SHARED_RECEIVES: usize = 512;
+const ADMIN_RECEIVES: usize = 128;
 /// The work requests whose completions one queue has room for, besides the receives.
 const WORK_PER_GROUP: usize = 16 << 10;
 const BATCHES_PER_TURN: usize = 16;
@@ -44,6 +48,7 @@ struct Group {
     completions: Rc<CompletionQueue>,
     receives: Rc<SharedReceives>,
     device: &'static Device,
+    is_admin: bool,
     work: usize,
 }
 
@@ -78,8 +83,9 @@ impl Hub {
         token: Token,
     ) -> io::Result<RdmaTargetQueue> {
         let entries = usize::from(incoming.request.sq_size.get()) + 1;
-        let work = entries * WORK_PER_REQUEST;
-        let at = match incoming.endpoint.device().and_then(|device| self.group_for(device, work)) {
+        let (work, queue_id) = (entries * WORK_PER_REQUEST, incoming.request.queue_id.get());
+        let device = incoming.endpoint.device();
+        let at = match device.and_then(|device| self.group_for(device, queue_id == 0, work)) {
             Ok(at) => at,
             Err(error) => {
                 incoming.refuse();
@@ -94,8 +100,8 @@ impl Hub {
         pair.accept(&request.acceptance(), reads)?;
         let number = pair.number();
         let shared = (Rc::clone(&group.completions), Rc::clone(&group.receives));
-        let link =
-            Rc::new(RefCell::new(Link::new(pair, responses, shared, entries, self.pool.clone())));
+        let link = Link::new(pair, responses, shared, queue_id, entries, self.pool.clone());
+        let link = Rc::new(RefCell::new(link));
         group.work += work;
         group
             .members
@@ -103,11 +109,16 @@ impl Hub {
         Ok(RdmaTargetQueue::new(link))
     }
 
-    fn group_for(&mut self, device: &'static Device, work: usize) -> io::Result<usize> {
+    fn group_for(
+        &mut self,
+        device: &'static Device,
+        is_admin: bool,
+        work: usize,
+    ) -> io::Result<usize> {
         if self.lingering_count >= MAX_LINGERING {
             return Err(io::Error::other("too many RDMA connections are still closing"));
         }
-        let is_here = |group: &Group| ptr::eq(group.device, device);
+        let is_here = |group: &Group| ptr::eq(group.device, device) && group.is_admin == is_admin;
         if let Some(at) =
             self.groups.iter().position(|it| is_here(it) && it.work + work <= WORK_PER_GROUP)
         {
@@ -116,17 +127,20 @@ impl Hub {
         let receives = match self.groups.iter().find(|group| is_here(group)) {
             Some(group) => Rc::clone(&group.receives),
             None => {
-                let bytes = size_of::<Sqe>() + self.options.in_capsule_bytes;
-                let receives = SharedReceives::new(device, SHARED_RECEIVES, bytes)?;
-                (0..SHARED_RECEIVES)
-                    .try_for_each(|slot| receives.post(Purpose::Receive.id(slot), slot))?;
+                let (count, data_bytes) = match is_admin {
+                    true => (ADMIN_RECEIVES, ADMIN_IN_CAPSULE_BYTES),
+                    false => (SHARED_RECEIVES, self.options.in_capsule_bytes),
+                };
+                let receives = SharedReceives::new(device, count, size_of::<Sqe>() + data_bytes)?;
+                (0..count).try_for_each(|slot| receives.post(Purpose::Receive.id(slot), slot))?;
                 Rc::new(receives)
             }
         };
         let completions =
             Rc::new(CompletionQueue::new(device, WORK_PER_GROUP.max(work) + SHARED_RECEIVES)?);
         self.registry.register(&mut SourceFd(&completions.fd()), self.token, Interest::READABLE)?;
-        self.groups.push(Group { members: HashMap::new(), completions, receives, device, work: 0 });
+        let members = HashMap::new();
+        self.groups.push(Group { members, completions, receives, device, is_admin, work: 0 });
         Ok(self.groups.len() - 1)
     }
 

@@ -90,6 +90,7 @@ impl Link {
         pair: QueuePair,
         responses: Slots,
         (completions, receives): (Rc<CompletionQueue>, Rc<SharedReceives>),
+        queue_id: u16,
         entries: usize,
         pool: BufferPool,
     ) -> Self {
@@ -108,7 +109,7 @@ impl Link {
             working_count: 0,
             sending_bytes: 0,
             transferred_bytes: 0,
-            queue_id: 0,
+            queue_id,
             sq_entries: entries,
             sq_head: 0,
             flow_control: true,
@@ -371,7 +372,10 @@ impl TargetQueue for RdmaTargetQueue {
 
     fn bind(&mut self, connect: &Connect) {
         let mut link = self.link.borrow_mut();
-        (link.queue_id, link.flow_control) = (connect.queue_id, !connect.disable_flow_control);
+        if connect.queue_id != link.queue_id {
+            return link.close(CloseReason::RdmaViolation("Connect names another queue"));
+        }
+        link.flow_control = !connect.disable_flow_control;
         link.sq_entries = usize::from(connect.sq_size) + 1;
         link.sq_head %= link.sq_entries;
     }

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Our hosts use Linux's target over TCP and RDMA, and our own over two Soft-RoCE links.
-# tests: guest_hosts
+# tests: guest_hosts lib
 here=$(dirname "$(realpath "$0")")
 # shellcheck source=tests/guest/common.sh
 source "$here/../common.sh"
@@ -25,6 +25,9 @@ for transport in tcp rdma; do
     echo 4430 >"$port/addr_trsvcid"
     ln -s "$subsystem" "$port/subsystems/"
 done
+
+timeout 300 "$TESTS/sluicefs_fabric" --ignored rdma | tee wire.log
+grep -q "ok. [1-9]" wire.log
 
 # One at a time: they count the process's allocations, and take a link away.
 timeout 600 "$TESTS/guest_hosts" --test-threads 1
