@@ -122,7 +122,7 @@ fn a_crashed_drive_is_reset_and_every_queue_sends_its_commands_again() {
 }
 
 #[test]
-fn no_flush_vouches_for_a_write_that_a_reset_may_have_lost() {
+fn no_flush_or_read_vouches_for_a_write_that_a_reset_may_have_lost() {
     let address = drives()[0];
     let device = open(address);
     let (mut writer, mut flusher) = (device.queue().unwrap(), device.queue().unwrap());
@@ -131,7 +131,10 @@ fn no_flush_vouches_for_a_write_that_a_reset_may_have_lost() {
     for _ in 0..2 {
         let refusal = attempt(&mut *flusher, Io::flush(0)).unwrap_err();
         assert!(refusal.to_string().contains("may have lost"), "{refusal}");
-        read(&mut *flusher, 0, 1);
+        let (block, buffer) =
+            (Span { device_block: 0, buffer_block: 0, blocks: 1 }, BufferPool::new(0).take(4096));
+        let read = Io::transfer(0, IoKind::Read, buffer, [block].into_iter().collect());
+        assert!(attempt(&mut *flusher, read).is_err());
     }
     drop((writer, flusher, device));
     attempt(&mut *open(address).queue().unwrap(), Io::flush(0)).unwrap();

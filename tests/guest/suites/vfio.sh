@@ -64,6 +64,18 @@ refuses "not an NVMe drive" sluicefs device bind 00:00.0
 refuses "not bound to vfio-pci" sluicefs target --device "vfio:${pci[0]}"
 for address in "${pci[@]}"; do expect "$(driver "$address")" nvme; done
 
+step "a drive that another userspace driver has is refused"
+modprobe uio_pci_generic
+give_to() {
+    echo "$1" >"/sys/bus/pci/devices/${pci[3]}/driver_override"
+    echo "${pci[3]}" >"/sys/bus/pci/devices/${pci[3]}/driver/unbind"
+    echo "${pci[3]}" >/sys/bus/pci/drivers_probe
+}
+give_to uio_pci_generic
+for verb in bind unbind; do refuses "driven by uio_pci_generic" sluicefs device "$verb" "${pci[3]}"; done
+give_to nvme
+wait_for "the kernel's disks" has_disks 4
+
 step "binding and unbinding change no block"
 sluicefs device bind "$disk" "${pci[0]#0000:}" "vfio:${pci[2]}" "${pci[3]}"
 sluicefs device bind "${pci[0]}"

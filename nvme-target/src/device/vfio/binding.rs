@@ -60,6 +60,18 @@ fn is_bound(address: PciAddress) -> bool {
     address.driver().as_deref() == Some(VFIO_DRIVER)
 }
 
+/// Nothing tells whether a program such as SPDK is using a drive through another driver.
+fn check_driver(address: PciAddress) -> Result<(), Error> {
+    match address.driver().filter(|it| ![KERNEL_DRIVER, VFIO_DRIVER].contains(&it.as_str())) {
+        Some(driver) => Err(refusal(
+            address,
+            format!("is driven by {driver}, and may be in use"),
+            "release it with the tool that bound it",
+        )),
+        None => Ok(()),
+    }
+}
+
 /// Every NVMe drive on this machine's PCI buses. One that is bound and free is started, to ask it.
 pub fn list() -> Vec<Listing> {
     drives().map(describe).collect()
@@ -74,6 +86,8 @@ fn describe(address: PciAddress) -> Listing {
         listing.state = drive.user().map_or(State::Free, |user| State::InUse(user.fault));
         listing.identity = Some(drive.identity());
         (listing.size_bytes, listing.health) = (Some(drive.size_bytes()), drive.health());
+    } else if let Err(Error::Pci { fault, .. }) = check_driver(address) {
+        listing.state = State::Unknown(fault);
     } else if is_bound(address) {
         listing.paths.push(address.device_name());
         match open_controller(address, COMMAND_TIMEOUT) {
@@ -114,6 +128,7 @@ pub fn find(name: &str) -> Result<PciAddress, Error> {
 pub fn bind(addresses: &[PciAddress]) -> Result<(), Error> {
     let mut held = Vec::new();
     for &address in addresses {
+        check_driver(address)?;
         check_group(address, addresses)?;
         let Some(drive) = KernelDrive::at(address) else { continue };
         let in_use =
@@ -144,6 +159,7 @@ pub fn unbind(addresses: &[PciAddress]) -> Result<(), Error> {
     let mut held = std::collections::BTreeMap::new();
     for &address in addresses {
         check_is_nvme(address)?;
+        check_driver(address)?;
         if let Some(group) = address.iommu_group().filter(|_| is_bound(address))
             && !held.contains_key(&group)
         {

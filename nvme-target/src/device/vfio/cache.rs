@@ -1,8 +1,9 @@
 //! Whether a drive's volatile cache holds writes that were reported as finished.
 //!
 //! A reset may empty the cache. A later flush would succeed all the same, and so vouch for writes
-//! that are gone. Flushes are numbered as they are sent, and a write needs the next number, so
-//! writes share these words and only the first after each flush changes one.
+//! that are gone, and a read would give older bytes. Flushes are numbered as they are sent, and a
+//! write needs the next number, so writes share these words and only the first after each flush
+//! changes one.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -23,9 +24,13 @@ impl Cache {
         }
     }
 
-    /// The number of a flush that is about to be sent, unless writes may have been lost.
-    pub fn begin_flush(&self) -> Option<u64> {
-        (!self.lost.load(SeqCst)).then(|| self.sent.fetch_add(1, SeqCst) + 1)
+    pub fn has_lost_writes(&self) -> bool {
+        self.lost.load(SeqCst)
+    }
+
+    /// The number of a flush that is about to be sent.
+    pub fn begin_flush(&self) -> u64 {
+        self.sent.fetch_add(1, SeqCst) + 1
     }
 
     pub fn finish_flush(&self, number: u64) {
@@ -50,12 +55,12 @@ mod tests {
             for step in steps.split(' ') {
                 match step {
                     "write" => cache.note_write(),
-                    "send" => number = cache.begin_flush().unwrap(),
+                    "send" => number = cache.begin_flush(),
                     "finish" => cache.finish_flush(number),
                     _ => drop(cache.note_reset()),
                 }
             }
-            cache.begin_flush().is_some()
+            !cache.has_lost_writes()
         };
         assert!(flush_works_after("send reset write"));
         assert!(flush_works_after("write write send finish reset"));

@@ -14,6 +14,7 @@ use sluicefs_fabric::memory::Registrar;
 
 use super::iova::IovaSpace;
 use super::{PciAddress, sys};
+use crate::device::BLOCK_BYTES;
 
 static OPEN: Mutex<Option<Open>> = Mutex::new(None);
 
@@ -144,8 +145,14 @@ impl Container {
     pub fn iova_of(self: &Arc<Self>, buffer: &Buffer) -> io::Result<u64> {
         // SAFETY: a registration is dropped before its memory is freed, and a queue owns each
         // buffer for as long as a command names it.
-        let map = |memory| unsafe { self.map(memory) };
-        buffer.registration(&self.registrar, map).map(|mapping| mapping.iova)
+        let map = |memory: NonNull<[u8]>| unsafe { Ok((self.map(memory)?, memory.addr().get())) };
+        let mapped: io::Result<&(Mapping, usize)> = buffer.registration(&self.registrar, map);
+        let (mapping, start) = mapped?;
+        // Only a buffer that is lent from a caller's memory starts elsewhere.
+        match buffer.address() - start {
+            offset if offset.is_multiple_of(BLOCK_BYTES) => Ok(mapping.iova + offset as u64),
+            _ => Err(io::Error::other("the buffer does not start on a page")),
+        }
     }
 }
 

@@ -107,12 +107,11 @@ impl Pair {
         while self.has_room()
             && let Some(key) = self.waiting.pop_front()
         {
-            if self.operations[key].io.kind == IoKind::Flush {
-                let Some(number) = cache.begin_flush() else {
-                    self.finish(key, Err(io::Error::other(LOST_WRITES)));
-                    continue;
-                };
-                self.operations[key].flush_number = number;
+            if cache.has_lost_writes() {
+                self.finish(key, Err(io::Error::other(LOST_WRITES)));
+                continue;
+            } else if self.operations[key].io.kind == IoKind::Flush {
+                self.operations[key].flush_number = cache.begin_flush();
             }
             for _ in 0..TURN_COMMANDS {
                 if !self.has_room() || !self.operations[key].is_waiting {

@@ -169,7 +169,7 @@ impl Shared {
             self.monitor.update(|report| report.health = None);
         } else if self.shape.has_write_cache && self.cache.note_reset() {
             tracing::error!(
-                "{name} may have lost the writes in its cache, so its flushes now fail; restart \
+                "{name} may have lost the writes in its cache, so all its I/O now fails; restart \
                  what serves it"
             );
         }
