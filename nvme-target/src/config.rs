@@ -68,6 +68,12 @@ impl TargetConfig {
         }
     }
 
+    /// With that many reactors, and buffers enough for them.
+    pub fn with_reactors(self, reactors: usize) -> Self {
+        let buffer_bytes = self.buffer_bytes.max(reactors.saturating_mul(MIN_BUFFER_BYTES));
+        Self { reactors, buffer_bytes, ..self }
+    }
+
     pub(crate) fn check(&self) -> Result<(), Error> {
         let Self { reactors, cores, buffer_bytes, max_connections, .. } = self;
         let problem = if !(1..=MAX_REACTORS).contains(reactors) {
@@ -82,7 +88,7 @@ impl TargetConfig {
         } else if buffer_bytes / reactors < MIN_BUFFER_BYTES {
             let least_mib = (reactors * MIN_BUFFER_BYTES) >> 20;
             format!(
-                "buffer_bytes is {buffer_bytes}; with {reactors} reactors, give at least {least_mib} MiB"
+                "the buffer memory is {buffer_bytes} bytes; with {reactors} reactors, give at least {least_mib} MiB"
             )
         } else if !(2..=MAX_CONNECTIONS).contains(max_connections) {
             format!(

@@ -116,6 +116,12 @@ impl Drive {
 
     /// An empty store in `size_bytes` of RAM.
     pub fn memory(size_bytes: usize) -> Result<Self, Error> {
+        let machine = rustix::system::sysinfo();
+        let ram_mib = (u128::from(machine.totalram) * u128::from(machine.mem_unit)) >> 20;
+        if size_bytes as u128 >> 20 > ram_mib {
+            let problem = format!("this machine has {ram_mib} MiB of RAM; ask for less memory");
+            return Err(Error::Config(problem));
+        }
         Self::format_device(MemoryDevice::new(size_bytes), random_id()?, 0)
     }
 

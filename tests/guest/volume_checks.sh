@@ -74,6 +74,7 @@ check_blocks() {
         cmp --ignore-initial 1052672 found sample
     done
     [[ $(<"/sys/block/${disk#/dev/}/queue/write_zeroes_max_bytes") -gt 0 ]]
+    [[ $(<"/sys/block/${disk#/dev/}/queue/discard_max_hw_bytes") == $((1 << 30)) ]]
 }
 
 check_admin() {

@@ -1,7 +1,7 @@
 //! What Identify says about a controller and its namespaces.
 
 use sluicefs_proto::nvme::{
-    DISCOVERY_NQN, DescriptorList, Identify, IdentifyController, IdentifyNamespace,
+    BlockLimits, DISCOVERY_NQN, DescriptorList, Identify, IdentifyController, IdentifyNamespace,
     MAX_TRANSFER_BYTES, NamespaceList, Nqn, SHARD_SUBSYSTEM_NQN, Status, VERSION_1_3, ascii_field,
     device_uuid,
 };
@@ -45,6 +45,14 @@ pub(super) fn structure(
         }
         Identify::Descriptors { nsid } => {
             DescriptorList::with_uuid(namespace(catalog, subsystem, nsid)?.1).as_bytes().to_vec()
+        }
+        Identify::BlockLimits => {
+            let (mut limits, most) = (BlockLimits::new_zeroed(), volume::MAX_DISCARD_BLOCKS);
+            if subsystem.namespace().is_some() {
+                (limits.dmrl, limits.dmrsl) = (u8::MAX, most.into());
+                limits.dmsl = u64::from(most).into();
+            }
+            limits.as_bytes().to_vec()
         }
     })
 }

@@ -112,9 +112,6 @@ impl IoQueue {
         if !state.ready || state.queues & bit != 0 {
             return Err(Status::COMMAND_SEQUENCE_ERROR.into());
         }
-        if controller.subsystem.namespace().is_some_and(|it| !it.fence.is_clear()) {
-            return Err(Status::CONNECT_CONTROLLER_BUSY.into());
-        }
         state.queues |= bit;
         let (life, writes) = (state.life, Arc::clone(&state.writes));
         drop(state);

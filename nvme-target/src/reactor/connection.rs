@@ -42,6 +42,8 @@ pub(super) struct Connection<Q> {
     requests: Vec<Option<Request>>,
     /// The requests that wait for a buffer, oldest first.
     waiting: VecDeque<usize>,
+    /// The writes that wait for the volume's fence, with their data.
+    fenced: VecDeque<(DataRequest, Option<Buffer>)>,
     /// Asynchronous Event Requests.
     held: Vec<RequestId>,
     jobs: usize,
@@ -89,6 +91,7 @@ impl<Q: TargetQueue> Connection<Q> {
             tag,
             requests: (0..queue_entries).map(|_| None).collect(),
             waiting: VecDeque::new(),
+            fenced: VecDeque::new(),
             held: Vec::new(),
             jobs: 0,
             lent_bytes: 0,
@@ -120,6 +123,12 @@ impl<Q: TargetQueue> Connection<Q> {
 
     /// Reads until a command has become work, or the turn is over.
     pub fn read(&mut self, buffers: &mut Buffers, now_unix_ms: u64) -> Option<Work> {
+        while !self.fenced.is_empty() && !self.is_fenced() {
+            let (request, buffer) = self.fenced.pop_front()?;
+            if let Some(work) = self.start(request, buffer, None, buffers) {
+                return Some(work);
+            }
+        }
         loop {
             let (queue, endpoint) = self.open.as_mut()?;
             if endpoint.is_io() && buffers.capsules_are_full() {
@@ -249,6 +258,10 @@ impl<Q: TargetQueue> Connection<Q> {
         }
     }
 
+    fn is_fenced(&self) -> bool {
+        self.namespace.as_ref().is_some_and(|namespace| namespace.fence.is_up())
+    }
+
     fn start(
         &mut self,
         request: DataRequest,
@@ -257,6 +270,11 @@ impl<Q: TargetQueue> Connection<Q> {
         buffers: &mut Buffers,
     ) -> Option<Work> {
         let index = request.id.index();
+        if request.command.changes_blocks() && self.is_fenced() {
+            self.requests[index] = Some(Request::Data(request));
+            self.fenced.push_back((request, buffer));
+            return None;
+        }
         self.requests[index] = Some(Request::Data(DataRequest { is_job: true, ..request }));
         self.jobs += 1;
         if request.command.changes_blocks() && !self.writes.begin() {
@@ -388,7 +406,7 @@ impl<Q: TargetQueue> Connection<Q> {
         buffers.lent_bytes = buffers.lent_bytes + now - before;
     }
 
-    /// Lets `elapsed` pass. Returns whether that closed the connection.
+    /// Lets `elapsed` pass. Returns whether it is due a turn: it has closed, or waits for a fence.
     pub fn tick(
         &mut self,
         elapsed: Duration,
@@ -404,9 +422,12 @@ impl<Q: TargetQueue> Connection<Q> {
             self.stalled_for += elapsed;
         }
         let stalled = (self.stalled_for > stall_timeout).then_some("it stalled in a transfer");
-        // On RDMA, queues that the target leaves unread can crowd out a host's Keep Alive.
-        let elapsed = if buffers.capsules_are_full() { Duration::ZERO } else { elapsed };
-        let Some(reason) = endpoint.tick(elapsed).or(stalled) else { return false };
+        // On RDMA, I/O queues that the target leaves unread can crowd out another's Connect.
+        let is_crowded = buffers.capsules_are_full() && !endpoint.is_admin();
+        let elapsed = if is_crowded { Duration::ZERO } else { elapsed };
+        let Some(reason) = endpoint.tick(elapsed).or(stalled) else {
+            return !self.fenced.is_empty();
+        };
         // An I/O queue that merely follows its controller is no news.
         if !endpoint.is_io() || stalled.is_some() {
             tracing::info!("dropped a host's connection: {reason}");
@@ -418,6 +439,7 @@ impl<Q: TargetQueue> Connection<Q> {
     fn close(&mut self, buffers: &mut Buffers) {
         self.open = None;
         self.waiting.clear();
+        self.fenced.clear();
         self.count_sending(buffers);
         for index in 0..self.requests.len() {
             if !self.data_request(index).is_some_and(|request| request.is_job) {

@@ -4,12 +4,12 @@ use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 
 use sluicefs_fabric::{Buffer, BufferPool};
-use sluicefs_proto::nvme::{BlockCommand, ShardCommand, Status};
+use sluicefs_proto::nvme::{BlockCommand, Blocks, ShardCommand, Status};
 
 use super::Tag;
 use crate::device::{BLOCK_BYTES, IoKind, Spans};
 use crate::store::{BlockIo, Job};
-use crate::volume::{Namespace, listed};
+use crate::volume::{MAX_DISCARD_BLOCKS, Namespace, listed};
 
 /// A deallocation is advice, so one that names more pieces than this is carried out only in part.
 const MAX_DISCARD_SPANS: usize = 4096;
@@ -91,9 +91,12 @@ pub(super) fn block_work(
         }
         BlockCommand::Manage { ranges, deallocate } => {
             let data = buffer.take().expect("its ranges were checked");
+            let mut left = MAX_DISCARD_BLOCKS;
             for blocks in listed(&data, if deallocate { ranges } else { 0 }) {
                 if spans.len() < MAX_DISCARD_SPANS {
-                    namespace.map(blocks, &mut spans);
+                    let count = blocks.count.min(left);
+                    left -= count;
+                    namespace.map(Blocks { count, ..blocks }, &mut spans);
                 }
             }
             spans.truncate(MAX_DISCARD_SPANS);

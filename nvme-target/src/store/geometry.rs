@@ -91,6 +91,13 @@ impl Geometry {
         usize::try_from(left).map_or(pages, |left| left.min(pages))
     }
 
+    /// The blocks, and the records of the index, that only volumes' labels may take. There is room
+    /// for two pairs of the longest: that of a volume that filled the device, and one being changed.
+    /// A store that is smaller than any device keeps none.
+    pub fn label_room(&self) -> u64 {
+        if self.index_records < 4096 { 0 } else { 64 }
+    }
+
     /// The blocks that hold shards.
     pub fn data(&self) -> Range<u64> {
         JOURNAL_BLOCK + 2 * self.journal_pages..self.blocks

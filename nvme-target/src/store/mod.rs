@@ -41,6 +41,7 @@ pub(crate) use self::lane::{BlockIo, Finished, Lane};
 use self::page::Change;
 pub use self::recovery::Recovery;
 use self::shard::Shard;
+pub(crate) use self::shard::stored_bytes;
 pub(crate) use self::superblock::{FORMAT_VERSION, has_magic};
 use crate::device::BLOCK_BYTES;
 
@@ -117,10 +118,11 @@ impl Store {
         let superblock = self.journal.superblock();
         let data = superblock.geometry.data();
         let blocks = data.end - data.start;
+        let capacity = blocks.saturating_sub(superblock.geometry.label_room());
         DeviceUsage {
             id: superblock.device,
-            capacity_bytes: blocks * BLOCK_BYTES as u64,
-            used_bytes: (blocks - self.allocator.free_blocks()) * BLOCK_BYTES as u64,
+            capacity_bytes: capacity * BLOCK_BYTES as u64,
+            used_bytes: capacity.min(blocks - self.allocator.free_blocks()) * BLOCK_BYTES as u64,
             shards: self.index.shards(),
             failed: self.failed,
         }
@@ -270,8 +272,11 @@ impl Store {
         };
         let shard = Shard { data_bytes, digest: job.digest, generation, extents };
         let geometry = self.journal.superblock().geometry;
+        let is_label = job.key() >= ShardId::RESERVED_KEYS && !job.is_reservation;
+        let spared = if is_label { 0 } else { geometry.label_room() };
         if shard.records() > geometry.commit_records.into()
-            || self.index.records() + self.promised_records + shard.records()
+            || self.allocator.free_blocks() < spared
+            || self.index.records() + self.promised_records + shard.records() + spared
                 > geometry.index_records
         {
             self.allocator.free(&shard.extents);

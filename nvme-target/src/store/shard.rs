@@ -43,7 +43,7 @@ pub(super) struct ReadPlan {
 }
 
 /// The room that a shard takes on a device, and in the buffer of its put.
-pub(super) const fn stored_bytes(data_bytes: usize) -> usize {
+pub(crate) const fn stored_bytes(data_bytes: usize) -> usize {
     (data_bytes + trailer_bytes(data_bytes)).next_multiple_of(BLOCK_BYTES)
 }
 

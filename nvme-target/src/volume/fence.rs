@@ -1,11 +1,12 @@
 //! Keeping a host's old writes from landing on its new ones.
 //!
-//! A host that gives a controller up sends its unanswered writes again, and then later ones. So an
-//! ended controller starts no write, and no I/O queue opens until those that it had started are over.
+//! A host that gives a controller up sends its unanswered writes again, and then later ones, on a new
+//! controller or on another path. So an ended controller starts no write, and no other starts one
+//! until those that it had started are over.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use parking_lot::Mutex;
 
@@ -15,9 +16,13 @@ const ENDED: usize = 1 << (usize::BITS - 1);
 #[derive(Default)]
 pub(crate) struct Writes(AtomicUsize);
 
-/// A volume's ended controllers whose writes may be under way.
 #[derive(Default)]
-pub(crate) struct Fence(Mutex<Vec<Arc<Writes>>>);
+pub(crate) struct Fence {
+    /// A volume's ended controllers whose writes may be under way.
+    ended: Mutex<Vec<Arc<Writes>>>,
+    /// Whether there are any, so that writes take no lock while there are none.
+    is_up: AtomicBool,
+}
 
 impl Writes {
     /// False if the controller has ended. Otherwise call [`finish`](Self::finish) once.
@@ -32,15 +37,21 @@ impl Writes {
 
 impl Fence {
     pub fn end(&self, writes: Arc<Writes>) {
-        let mut ended = self.0.lock();
+        let mut ended = self.ended.lock();
         if writes.0.fetch_or(ENDED, AcqRel) & !ENDED > 0 {
+            ended.retain(|writes| writes.0.load(Acquire) != ENDED);
             ended.push(writes);
+            self.is_up.store(true, Release);
         }
     }
 
-    pub fn is_clear(&self) -> bool {
-        let mut ended = self.0.lock();
-        ended.retain(|writes| writes.0.load(Acquire) != ENDED);
-        ended.is_empty()
+    pub fn is_up(&self) -> bool {
+        if !self.is_up.load(Acquire) {
+            return false;
+        }
+        let ended = self.ended.lock();
+        let is_up = ended.iter().any(|writes| writes.0.load(Acquire) != ENDED);
+        self.is_up.store(is_up, Release);
+        is_up
     }
 }

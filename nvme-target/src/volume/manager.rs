@@ -19,7 +19,7 @@ use crate::Error;
 use crate::controller::Catalog;
 use crate::device::BLOCK_BYTES;
 use crate::reactor::Errands;
-use crate::store::Job;
+use crate::store::{Job, stored_bytes};
 
 const LABEL_VERSION: u8 = 1;
 /// How often a deletion looks whether the volume's hosts have gone.
@@ -127,9 +127,16 @@ impl Manager {
         if volume.backing() != Backing::Stored {
             return self.export(device, volume);
         }
+        let label = [&[LABEL_VERSION][..], &volume.encode_to_vec()].concat();
+        let blocks = |bytes| stored_bytes(bytes) / BLOCK_BYTES;
+        // A label that grew on a full device would keep the room in which labels are changed.
+        if old_labels.last().is_some_and(|(_, old)| blocks(label.len()) > blocks(*old as usize))
+            && self.free_blocks(device) == 0
+        {
+            return Err(ShardError::NoSpace);
+        }
         // Two copies, since one bad block must not cost the whole volume.
         let first = old_labels.last().map_or(0, |(key, _)| key.number + 1);
-        let label = [&[LABEL_VERSION][..], &volume.encode_to_vec()].concat();
         let keys =
             (first..first + 2).map(|number| Key { number, ..Key::first(Kind::Label, volume.id) });
         if let Err(error) = self.errands.run(device, keys.map(|key| put(key, &label))) {
@@ -142,10 +149,14 @@ impl Manager {
         self.errands.run(device, old_labels.into_iter().map(|(key, _)| delete(key))).map(drop)
     }
 
-    fn reserve(&mut self, device: u16, volume: &Volume) -> Outcome<()> {
+    fn free_blocks(&self, device: u16) -> u64 {
         let usage = self.catalog.devices[usize::from(device)].read();
+        (usage.capacity_bytes - usage.used_bytes) / BLOCK_BYTES as u64
+    }
+
+    fn reserve(&mut self, device: u16, volume: &Volume) -> Outcome<()> {
         let blocks = volume.blocks();
-        if blocks > (usage.capacity_bytes - usage.used_bytes) / BLOCK_BYTES as u64 {
+        if blocks > self.free_blocks(device) {
             return Err(ShardError::NoSpace);
         }
         let segments = (0..blocks.div_ceil(SEGMENT_BLOCKS)).zip(0..).map(|(segment, number)| {

@@ -27,6 +27,8 @@ const _: () = assert!(VOLUME_BLOCK_BYTES == BLOCK_BYTES as u64);
 
 /// The most that one read or write moves.
 pub(crate) const MAX_TRANSFER_BYTES: usize = 1 << 20;
+/// The most that one Deallocate does, so that none outlasts a host's patience: 1 GiB.
+pub(crate) const MAX_DISCARD_BLOCKS: u32 = 1 << 18;
 /// Keeps every span's length in bytes within 32 bits.
 const MAX_RUN_BLOCKS: u64 = 1 << 18;
 

@@ -4,6 +4,7 @@ mod allocation;
 #[path = "../../../fabric/tests/counting/mod.rs"]
 mod counting;
 mod drives;
+mod gate;
 mod limits;
 mod rig;
 mod shards;

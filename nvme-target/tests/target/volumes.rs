@@ -1,10 +1,6 @@
 //! Volumes, through a host on loopback.
 
-use std::io::{self, ErrorKind};
-use std::os::fd::BorrowedFd;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
+use std::io::ErrorKind;
 use std::time::Duration;
 
 use sluicefs_fabric::tcp::Transfer;
@@ -13,10 +9,12 @@ use sluicefs_proto::id::DeviceId;
 use sluicefs_proto::message::{Access, Backing, Volume};
 use sluicefs_proto::nvme::{BlockCommand, BlockRange, Blocks, Nqn, Status};
 use sluicefs_proto::shard::{ShardError, ShardId};
-use sluicefs_target::device::{Device, Io, IoKind, Queue};
+use sluicefs_proto::volume::MAX_ALLOWED_HOSTS;
+use sluicefs_target::device::IoKind;
 use sluicefs_target::{Drive, MemoryDevice, Target, TargetConfig};
 use zerocopy::IntoBytes;
 
+use crate::gate::Gate;
 use crate::rig::{
     CLUSTER, Client, DEADLINE, address, config, data, delete, file_drive, memory_drive, put, shard,
     wait_until,
@@ -207,56 +205,73 @@ fn flushed_and_forced_writes_survive_a_power_cut_that_loses_others() {
     assert!(lost_any);
 }
 
-/// A device, or one of its queues, that does nothing while the flag is set.
-struct Stuck<T>(T, Arc<AtomicBool>);
+#[test]
+fn a_write_that_was_given_up_never_lands_on_a_later_one_from_any_path() {
+    let (drive, gate) = Gate::on_a_drive(16 * MIB);
+    let target = Target::start(config(), vec![drive]).unwrap();
+    let mut second_path = make(&target, &volume(1, 1));
+    let hasty = HostOptions { stall_timeout: Duration::from_secs(3), ..options(HOST) };
+    let mut old = BlockHost::connect(target.local_addr(), &volume(1, 1).nqn(), 1, hasty).unwrap();
 
-impl Device for Stuck<MemoryDevice> {
-    fn name(&self) -> &str {
-        self.0.name()
+    let shut = gate.hold_writes();
+    assert!(matches!(old.write(0, &[1; 2 * BLOCK]), Err(BlockError::Connection(_))));
+    assert!(matches!(old.flush(), Err(BlockError::Connection(_))));
+    let mut reconnected = connect(&target, &volume(1, 1)).unwrap();
+    let held_before = gate.held_count();
+    let mut hosts = [&mut second_path, &mut reconnected];
+    for (first, host) in (0..).zip(&mut hosts) {
+        let write = BlockCommand::Write { blocks: Blocks { first, count: 1 }, durable: false };
+        host.submit(write, carrying(&[2; BLOCK]), ());
+        // The read follows the write on its queue, so the target has had both by then.
+        host.read(9, &mut [0; BLOCK]).unwrap();
     }
-
-    fn blocks(&self) -> u64 {
-        self.0.blocks()
+    assert_eq!(gate.held_count(), held_before);
+    drop(shut);
+    for host in hosts {
+        let answer = std::iter::repeat_with(|| host.poll(true).unwrap()).flatten().next();
+        assert_eq!(answer.unwrap().completion.status, Status::SUCCESS);
     }
-
-    fn queue(&self) -> io::Result<Box<dyn Queue>> {
-        Ok(Box::new(Stuck(self.0.queue()?, Arc::clone(&self.1))))
-    }
+    assert!(contents(&mut second_path)[..2 * BLOCK] == [2; 2 * BLOCK]);
 }
 
-impl Queue for Stuck<Box<dyn Queue>> {
-    fn submit(&mut self, io: Io) {
-        self.0.submit(io);
-    }
-
-    fn poll(&mut self) -> Option<(Io, io::Result<()>)> {
-        if self.1.load(SeqCst) { None } else { self.0.poll() }
-    }
-
-    fn readiness(&self) -> Option<BorrowedFd<'_>> {
-        None
+#[test]
+fn a_volume_can_fill_its_device_and_still_have_its_hosts_changed() {
+    let naming = |hosts: usize, letter: &str| {
+        let name = |host| format!("nqn.{host:03}{}", letter.repeat(Nqn::MAX_BYTES - 7));
+        Some(Access { hosts: (0..hosts).map(name).collect(), ..Access::default() })
+    };
+    for hosts in [1, MAX_ALLOWED_HOSTS] {
+        let device = MemoryDevice::new(16 * MIB);
+        let target = serve(&device, true);
+        let size_bytes = target.usage()[0].capacity_bytes;
+        let whole = |access| Volume { size_bytes, access, ..volume(1, 0) };
+        for letter in ["a", "b", "c"] {
+            target.put_volume(DeviceId(1), &whole(naming(hosts, letter))).unwrap();
+            assert_eq!(target.usage()[0].used_bytes, size_bytes);
+        }
+        let error = Client::node().error(address(&target, 0), put(shard(1), b"x"));
+        assert_eq!(error, Some(ShardError::NoSpace));
+        target.put_volume(DeviceId(1), &whole(naming(0, ""))).unwrap();
+        // Lists that grew would use up the room in which others are changed.
+        assert!(target.put_volume(DeviceId(1), &whole(naming(100, "d"))).is_err());
+        drop(target);
+        assert_eq!(serve(&device, false).volumes()[0].volume, whole(naming(0, "")));
     }
 }
 
 #[test]
-fn after_a_write_times_out_its_host_stays_failed_and_no_other_gets_in_until_it_has_landed() {
-    let is_stuck = Arc::new(AtomicBool::new(false));
-    let device = Stuck(MemoryDevice::new(16 * MIB), Arc::clone(&is_stuck));
-    let drive = Drive::format_device(device, DeviceId(1), CLUSTER).unwrap();
-    let target = Target::start(config(), vec![drive]).unwrap();
-    make(&target, &volume(1, 1));
-    let hasty = HostOptions { stall_timeout: Duration::from_secs(3), ..options(HOST) };
-    let mut old = BlockHost::connect(target.local_addr(), &volume(1, 1).nqn(), 1, hasty).unwrap();
-
-    is_stuck.store(true, SeqCst);
-    assert!(matches!(old.write(0, &[1; BLOCK]), Err(BlockError::Connection(_))));
-    wait_until("a new host is told to wait", || {
-        connect(&target, &volume(1, 1)).is_err_and(|error| error.to_string().contains("busy"))
-    });
-    is_stuck.store(false, SeqCst);
-    wait_until("a new host gets in", || connect(&target, &volume(1, 1)).is_ok());
-    assert!(contents(&mut connect(&target, &volume(1, 1)).unwrap())[..BLOCK] == [1; BLOCK]);
-    assert!(matches!(old.flush(), Err(BlockError::Connection(_))));
+fn one_deallocation_does_a_bounded_amount_of_work() {
+    let folder = tempfile::tempdir().unwrap();
+    let target = Target::start(config(), vec![file_drive(&folder.path().join("device"), 1200)]);
+    let target = target.unwrap();
+    let (mut host, limit) = (make(&target, &volume(1, 1100)), 1 << 18);
+    host.write(limit - 1, &[7; 2 * BLOCK]).unwrap();
+    let ranges = [Blocks { first: 0, count: 9 }, Blocks { first: 9, count: 280_000 }];
+    let discard = BlockCommand::Manage { ranges: 2, deallocate: true };
+    host.call(discard, carrying(ranges.map(BlockRange::from).as_bytes())).unwrap();
+    let mut found = [1; 2 * BLOCK];
+    host.read(limit - 1, &mut found).unwrap();
+    assert!(found[..BLOCK] == [0; BLOCK] && found[BLOCK..] == [7; BLOCK]);
 }
 
 #[test]

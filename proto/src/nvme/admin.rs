@@ -72,6 +72,8 @@ pub enum Identify {
         /// The namespace.
         nsid: u32,
     },
+    /// The [`BlockLimits`](super::BlockLimits) of the NVM command set.
+    BlockLimits,
 }
 
 impl AdminCommand {
@@ -84,6 +86,7 @@ impl AdminCommand {
                     Identify::Controller => (1, 0),
                     Identify::ActiveNamespaces { after } => (2, after),
                     Identify::Descriptors { nsid } => (3, nsid),
+                    Identify::BlockLimits => (6, 0),
                 };
                 (admin_opcode::IDENTIFY, nsid, structure, 0)
             }
@@ -119,6 +122,8 @@ impl AdminCommand {
                 2 if nsid >= 0xffff_fffe => return Err(Status::INVALID_NAMESPACE),
                 2 => Identify::ActiveNamespaces { after: nsid },
                 3 => Identify::Descriptors { nsid },
+                // The top byte names the command set.
+                6 if sqe.cdw11.get() >> 24 == 0 => Identify::BlockLimits,
                 _ => return Err(Status::INVALID_FIELD),
             }),
             admin_opcode::SET_FEATURES => Self::SetFeatures {
@@ -178,6 +183,7 @@ mod tests {
             AdminCommand::Identify(Identify::Controller),
             AdminCommand::Identify(Identify::ActiveNamespaces { after: 2 }),
             AdminCommand::Identify(Identify::Descriptors { nsid: 3 }),
+            AdminCommand::Identify(Identify::BlockLimits),
             AdminCommand::SetFeatures { feature: 7, value: 0x3_0004, save: true },
             AdminCommand::GetFeatures { feature: 0x0f },
             AdminCommand::GetLogPage { page: 0x70, offset: 5 << 32 | 1024, bytes: 3 << 20 },

@@ -177,6 +177,20 @@ wire_struct! {
 }
 
 wire_struct! {
+    /// What the NVM command set adds to Identify Controller. Zero means no limit.
+    pub struct BlockLimits[4096] {
+        0 => unused_0: [u8; 3],
+        /// The most ranges of Dataset Management that are acted on.
+        3 => pub dmrl: u8,
+        /// The most blocks of one range that are.
+        4 => pub dmrsl: U32,
+        /// The most blocks of one command that are.
+        8 => pub dmsl: U64,
+        16 => unused_16: [u8; 4080],
+    }
+}
+
+wire_struct! {
     /// Active namespace ids in ascending order, padded with zeros.
     pub struct NamespaceList[4096] {
         0 => ids: [U32; 1024],

@@ -51,7 +51,7 @@ pub use fabrics::{
     Nqn, Property, VERSION_1_3,
 };
 pub use identify::{
-    DescriptorList, IDENTIFY_BYTES, IdentifyController, IdentifyNamespace, LbaFormat,
+    BlockLimits, DescriptorList, IDENTIFY_BYTES, IdentifyController, IdentifyNamespace, LbaFormat,
     NamespaceList, ascii_field,
 };
 pub use log::{
