@@ -82,7 +82,8 @@ impl Cluster {
         &self.0.environment
     }
 
-    pub(crate) fn options(&self) -> &Options {
+    /// Its limits.
+    pub fn options(&self) -> &Options {
         &self.0.options
     }
 

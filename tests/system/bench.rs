@@ -51,10 +51,16 @@ fn a_survey_covers_every_link_and_drive_and_leaves_the_data_as_it_was() {
     for (flags, words) in [
         (&["--block-size", "5000"][..], &["5000", "multiple of 4096"][..]),
         (&["--node", "7"], &["node 7"]),
-        (&["--devices", "1G", "--node", "2", "--depth", "1"], &["node 2", "full"]),
     ] {
         rig.assert_refused(&[&BRIEFLY, flags].concat(), words);
     }
+    let flags = ["--block-size", "64K", "--depth", "1", "--devices"];
+    assert_eq!(rows(&rig, &[&flags[..], &["512K"]].concat()).len(), 14);
+    let output = rig.output(rig.command(&[&BRIEFLY[..], &flags, &["1G"]].concat()));
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let is_full = |row: &Value| row["error"].as_str().is_some_and(|error| error.contains("full"));
+    let failed: Vec<bool> = report["rows"].as_array().unwrap().iter().map(is_full).collect();
+    assert_eq!((output.status.code(), failed), (Some(1), [false, false, false, true].repeat(2)));
     wait_for("the scratch space to be free", || (used() == before).then_some(()));
 }
 

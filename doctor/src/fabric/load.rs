@@ -74,19 +74,23 @@ pub fn run(host: &mut TimedHost, load: &Load, spins: bool) -> Result<Measurement
 
 /// Writes the whole namespace. Blocks that were never written read faster than any real ones.
 pub fn fill(host: &mut TimedHost) -> Result<(), Error> {
-    let block_bytes = u32::try_from(host.max_transfer_bytes()).expect("a transfer is short");
+    let block_bytes = u32::try_from(most_bytes(host)).expect("a transfer is short");
     let load = Load { writes: true, block_bytes, depth: FILL_DEPTH, duration_ms: 0 };
     let count = check(host, &load)?;
     let mut firsts = (0..host.blocks() / u64::from(count)).map(|place| place * u64::from(count));
     drive(host, &load, false, |_| firsts.next().map(|first| Blocks { first, count }))
 }
 
+/// The most that one command can move.
+fn most_bytes(host: &TimedHost) -> usize {
+    let blocks = usize::try_from(host.blocks()).unwrap_or(usize::MAX);
+    host.max_transfer_bytes().min(blocks.saturating_mul(host.block_bytes()))
+}
+
 /// The blocks in each of the load's commands.
 fn check(host: &TimedHost, load: &Load) -> Result<u32, Error> {
     let (bytes, block) = (load.block_bytes as usize, host.block_bytes());
-    let most = host
-        .max_transfer_bytes()
-        .min(usize::try_from(host.blocks()).map_or(usize::MAX, |it| it.saturating_mul(block)));
+    let most = most_bytes(host);
     if !(block..=most).contains(&bytes) || !bytes.is_multiple_of(block) {
         return Err(Error::Load(format!(
             "it can't move {bytes} bytes at once; give a --block-size that is a multiple of {block}, up to {most}"

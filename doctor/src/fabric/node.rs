@@ -59,7 +59,7 @@ pub fn serve(cluster: &Cluster, node: NodeId, lender: &impl Lender, requests: &R
                 lent.remove(&id).inspect(|_| lender.take_back(id));
                 Ok(Answer::Done(Done {}))
             }
-            Some(Step::Drive(ask)) => drive(cluster, ask),
+            Some(Step::Drive(ask)) => drive(cluster, node, ask),
             None => Ok(Code::Unsupported.into()),
         };
         reply(answer.unwrap_or_else(|why| Answer::Failure(Failure::new(Code::Invalid, why))));
@@ -82,7 +82,11 @@ fn lend(lender: &impl Lender, node: NodeId, ask: &Lend) -> Result<Scratch, Strin
 }
 
 /// It takes only a scratch volume at a node's port, so nobody can aim a node at anything else.
-fn drive(cluster: &Cluster, Drive { scratch, load, port }: Drive) -> Result<Answer, String> {
+fn drive(
+    cluster: &Cluster,
+    own: NodeId,
+    Drive { scratch, load, port }: Drive,
+) -> Result<Answer, String> {
     let (scratch, load) = scratch.zip(load).ok_or("it names no volume or no load")?;
     if !scratch.nqn.starts_with(SCRATCH_NQN_PREFIX) {
         return Err("a node measures only scratch volumes".into());
@@ -93,7 +97,7 @@ fn drive(cluster: &Cluster, Drive { scratch, load, port }: Drive) -> Result<Answ
     let is_known =
         nodes.iter().flat_map(|status| &status.node).any(|node| node.ports.contains(&port));
     let port = Port::parse(&port).filter(|_| is_known).ok_or("no node has that port")?;
-    let measured =
-        survey::connect(port, &scratch).and_then(|mut host| load::run(&mut host, &load, false));
+    let measured = survey::connect(cluster, port, &scratch, scratch.node != own.0)
+        .and_then(|mut host| load::run(&mut host, &load, false));
     measured.map(Answer::Measurement).map_err(|error| error.to_string())
 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use futures::executor::block_on;
-use sluicefs_client::{Cluster, LinkError};
+use sluicefs_client::{Cluster, LinkError, Options};
 use sluicefs_fabric::{HostOptions, TransportChoice};
 use sluicefs_proto::id::{DeviceId, GroupId};
 use sluicefs_proto::message::bench::{Drive, Lend, Step};
@@ -18,6 +18,8 @@ use super::{End, Error, Row, outstanding_bytes};
 
 /// How long a scratch volume is borrowed for, besides the loads that it is to take.
 const SPARE_TERM: Duration = Duration::from_secs(120);
+/// In bytes a second. A term allows for filling a device's at this speed.
+const SLOWEST_FILL: u64 = 50 << 20;
 /// RAM's is only a range of addresses.
 const RAM_BYTES: u64 = 1 << 30;
 
@@ -58,7 +60,16 @@ pub fn run(
     Ok(())
 }
 
+/// One row to be measured. With no host, it is the client's.
+#[derive(Clone, Copy)]
+struct Run<'a> {
+    host: Option<&'a Node>,
+    way: &'a (Port, String),
+    load: &'a Load,
+}
+
 impl Survey<'_> {
+    /// A node or a drive that fails gives rows that say so, and the survey goes on.
     fn measure(
         &mut self,
         node: &Node,
@@ -66,74 +77,89 @@ impl Survey<'_> {
         size_bytes: u64,
         hosts: &[&Node],
     ) -> Result<(), Error> {
-        let loads = &self.plan.loads;
-        let largest = loads.iter().map(outstanding_bytes).max();
-        // Between nodes each direction is some node's read, so writes would only repeat them.
-        let of_nodes = loads.iter().filter(|it| {
-            Some(outstanding_bytes(it)) == largest && (device.is_some() || !it.writes)
-        });
-        let by_nodes = of_nodes.flat_map(|load| hosts.iter().map(move |host| (Some(*host), load)));
-        let drivers = loads.iter().map(|load| (None, load)).chain(by_nodes);
-        let mut ways = ways(node, self.plan.transport)?;
-        // A drive is as fast through any port.
-        ways.truncate(if device.is_some() { 1 } else { usize::MAX });
-        let runs: Vec<_> = ways
-            .iter()
-            .flat_map(|way| drivers.clone().map(move |(host, load)| (way, host, load)))
-            .collect();
+        let ways = ways(node, self.plan.transport)?;
+        let runs = self.runs(&ways, device.is_some(), hosts);
+        let Some(&first) = runs.first() else { return Ok(()) };
+        let (cluster, spins, report) = (self.cluster, self.plan.spins, &mut self.report);
+        let mut note = |Run { host, way, load }: Run, outcome: Result<Measurement, Error>| {
+            let outcome = match outcome {
+                Err(error @ (Error::Load(_) | Error::Cluster(_))) => return Err(error),
+                outcome => outcome.map_err(|error| error.to_string()),
+            };
+            let (from, to) = (host.map_or(End::Client, |it| End::Node(it.id)), End::Node(node.id));
+            report(Row { from, to, device, transport: way.1.clone(), load: *load, outcome });
+            Ok(())
+        };
 
         let busy: Duration =
-            runs.iter().map(|(.., it)| Duration::from_millis(it.duration_ms.into())).sum();
-        let term_s = (2 * busy + SPARE_TERM).as_secs().try_into().unwrap_or(u32::MAX);
+            runs.iter().map(|run| Duration::from_millis(run.load.duration_ms.into())).sum();
+        let filling = Duration::from_secs(device.map_or(0, |_| size_bytes / SLOWEST_FILL));
+        let term_s = (2 * busy + filling + SPARE_TERM).as_secs().try_into().unwrap_or(u32::MAX);
         let lend = Step::Lend(Lend { device: device.unwrap_or_default().0, size_bytes, term_s });
-        let scratch: Scratch = ask(self.cluster, node, lend)?;
-        let filled = match device {
-            Some(_) => connect(ways[0].0, &scratch).and_then(|mut host| load::fill(&mut host)),
-            None => Ok(()),
+        let scratch: Scratch = match ask(cluster, node, lend) {
+            Ok(scratch) => scratch,
+            Err(error) => return note(first, Err(error)),
         };
+        let fill = |_| load::fill(&mut connect(cluster, first.way.0, &scratch, true)?);
+        let filled = device.map_or(Ok(()), fill).or_else(|error| note(first, Err(error)));
         let outcome = filled.and_then(|()| {
-            runs.into_iter().try_for_each(|((port, name), host, load)| {
-                let outcome = match self.drive(host, *port, &scratch, load) {
-                    Err(error @ Error::Load(_)) => return Err(error),
-                    outcome => outcome.map_err(|error| error.to_string()),
-                };
-                let (from, to) =
-                    (host.map_or(End::Client, |it| End::Node(it.id)), End::Node(node.id));
-                (self.report)(Row {
-                    from,
-                    to,
-                    device,
-                    transport: name.clone(),
-                    load: *load,
-                    outcome,
-                });
-                Ok(())
-            })
+            runs.iter().try_for_each(|&run| note(run, drive(cluster, run, &scratch, spins)))
         });
         // If this fails, the term ends.
-        let _: Result<Done, _> = ask(self.cluster, node, Step::GiveBack(scratch.id));
+        let _: Result<Done, _> = ask(cluster, node, Step::GiveBack(scratch.id));
         outcome
     }
 
-    fn drive(
+    /// RAM is measured through every port, and a device through each host's best.
+    fn runs<'a>(
         &self,
-        host: Option<&Node>,
-        port: Port,
-        scratch: &Scratch,
-        load: &Load,
-    ) -> Result<Measurement, Error> {
-        match host {
-            None => load::run(&mut connect(port, scratch)?, load, self.plan.spins),
-            Some(node) => {
-                let drive = Drive {
-                    scratch: Some(scratch.clone()),
-                    load: Some(*load),
-                    port: port.to_string(),
-                };
-                ask(self.cluster, node, Step::Drive(drive))
-            }
-        }
+        ways: &'a [(Port, String)],
+        is_device: bool,
+        hosts: &[&'a Node],
+    ) -> Vec<Run<'a>>
+    where
+        Self: 'a,
+    {
+        let loads = &self.plan.loads;
+        let largest = loads.iter().map(outstanding_bytes).max();
+        // Between nodes each direction is some node's read, so writes would only repeat them.
+        let of_nodes = loads
+            .iter()
+            .filter(|it| Some(outstanding_bytes(it)) == largest && (is_device || !it.writes));
+        let by_nodes = of_nodes.flat_map(|load| hosts.iter().map(move |host| (Some(*host), load)));
+        let drivers = loads.iter().map(|load| (None, load)).chain(by_nodes);
+        let choice = self.cluster.options().transport;
+        let may_use = |host: Option<&Node>, port: Port| {
+            host.is_some() || self.plan.transport.is_some() || choice.allows(port).unwrap_or(false)
+        };
+        let best = |host| {
+            let usable = ways.iter().map(|way| way.0).filter(|&port| may_use(host, port));
+            usable.min_by_key(|port| port.transport)
+        };
+        let all = ways
+            .iter()
+            .flat_map(|way| drivers.clone().map(move |(host, load)| Run { host, way, load }));
+        all.filter(
+            |&Run { host, way: &(port, _), .. }| {
+                if is_device { best(host) == Some(port) } else { may_use(host, port) }
+            },
+        )
+        .collect()
     }
+}
+
+fn drive(
+    cluster: &Cluster,
+    run: Run,
+    scratch: &Scratch,
+    spins: bool,
+) -> Result<Measurement, Error> {
+    let Run { host, way: &(port, _), load } = run;
+    let Some(node) = host else {
+        return load::run(&mut connect(cluster, port, scratch, true)?, load, spins);
+    };
+    let (scratch, port) = (Some(scratch.clone()), port.to_string());
+    ask(cluster, node, Step::Drive(Drive { scratch, load: Some(*load), port }))
 }
 
 fn ask<T: TryFrom<Answer, Error = Failure>>(
@@ -169,12 +195,21 @@ fn ways(node: &Node, only: Option<Transport>) -> Result<Vec<(Port, String)>, Err
     Some(ways).filter(|ways| !ways.is_empty()).ok_or_else(none)
 }
 
-pub(super) fn connect(port: Port, scratch: &Scratch) -> Result<TimedHost, Error> {
+/// With the traffic class that jobs use, and their digests unless `crosses_a_link` is false.
+pub(super) fn connect(
+    cluster: &Cluster,
+    port: Port,
+    scratch: &Scratch,
+    crosses_a_link: bool,
+) -> Result<TimedHost, Error> {
     let transport = match port.transport {
         Transport::Rdma => TransportChoice::Rdma,
         Transport::Tcp => TransportChoice::Tcp,
     };
     let host_nqn = Nqn::new(&scratch.host_nqn);
-    let options = HostOptions { host_nqn, transport, ..HostOptions::default() };
+    let Options { traffic_class, digests, .. } = *cluster.options();
+    let digests = digests && crosses_a_link;
+    let options =
+        HostOptions { host_nqn, transport, traffic_class, digests, ..HostOptions::default() };
     Ok(TimedHost::connect(port.address, &scratch.nqn, 1, options)?)
 }
