@@ -3,7 +3,9 @@
 use sluicefs_proto::id::GroupId;
 use sluicefs_proto::message::change_volume::Change;
 use sluicefs_proto::message::request::Ask;
-use sluicefs_proto::message::{ChangeVolume, Code, ListVolumes, PlacedVolume, Volume, Volumes};
+use sluicefs_proto::message::{
+    ChangeVolume, Code, Failure, ListVolumes, PlacedVolume, Volume, Volumes,
+};
 
 use crate::cluster::Cluster;
 use crate::error::{Result, malformed};
@@ -22,7 +24,8 @@ impl Cluster {
     /// The volume of that name.
     pub async fn volume(&self, name: &str) -> Result<PlacedVolume> {
         if name.is_empty() {
-            return Err(Code::NotFound.into());
+            let detail = "a volume's name can't be empty; see `sluicefs volume list`";
+            return Err(Failure::new(Code::NotFound, detail).into());
         }
         let mut found = self.list(ListVolumes { name: name.into(), ..Default::default() }).await?;
         found.pop().ok_or_else(|| malformed("volume"))

@@ -46,6 +46,8 @@ struct NodeRow {
     up: bool,
     control_address: String,
     fabric_address: String,
+    /// Each with its transport.
+    ports: Vec<String>,
     devices: Vec<DeviceRow>,
 }
 
@@ -127,6 +129,7 @@ fn node_row(status: &NodeStatus) -> NodeRow {
         devices: node.devices.iter().map(device_row).collect(),
         control_address: node.control_address,
         fabric_address: node.fabric_address,
+        ports: node.ports,
     }
 }
 
@@ -172,27 +175,35 @@ fn print(status: &Status) -> io::Result<()> {
     )?;
     let rows =
         status.nodes.iter().flat_map(|node| node.devices.iter().map(move |device| (node, device)));
-    let cells = rows.clone().map(|(node, device)| {
-        let state = match (node.up, device.failed) {
-            (false, _) => "down",
-            (true, true) => "failed",
-            (true, false) => "up",
-        };
-        [
-            node.id.to_string(),
-            state.into(),
-            node.control_address.clone(),
-            node.fabric_address.clone(),
-            device.id.clone(),
-            size(device.used_bytes),
-            size(device.capacity_bytes),
-        ]
-    });
+    let cells = status.nodes.iter().flat_map(node_cells);
     table(&mut out, ["NODE", "STATE", "CONTROL", "FABRIC", "DEVICE", "USED", "CAPACITY"], cells)?;
     writeln!(out)?;
     let drives = rows.filter_map(|(node, it)| Some((node.id, &*it.id, it.drive.as_ref()?)));
     print_drives(&mut out, drives)?;
     print_filesystems(&mut out, &status.filesystems)
+}
+
+/// A line for each device or port, and at least one.
+fn node_cells(node: &NodeRow) -> impl Iterator<Item = [String; 7]> {
+    (0..node.devices.len().max(node.ports.len()).max(1)).map(|line| {
+        let device = node.devices.get(line);
+        let of_device = |cell: fn(&DeviceRow) -> String| device.map_or_else(|| "-".into(), cell);
+        let state = match device {
+            _ if node.devices.is_empty() => "not joined",
+            _ if !node.up => "down",
+            Some(DeviceRow { failed: true, .. }) => "failed",
+            _ => "up",
+        };
+        [
+            node.id.to_string(),
+            state.into(),
+            node.control_address.clone(),
+            node.ports.get(line).map_or_else(|| "-".into(), String::clone),
+            of_device(|it| it.id.clone()),
+            of_device(|it| size(it.used_bytes)),
+            of_device(|it| size(it.capacity_bytes)),
+        ]
+    })
 }
 
 pub fn print_filesystems(out: &mut impl Write, rows: &[FilesystemRow]) -> io::Result<()> {

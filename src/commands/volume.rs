@@ -1,5 +1,6 @@
 //! `sluicefs volume`.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -11,6 +12,7 @@ use sluicefs_client::Cluster;
 use sluicefs_proto::id::DeviceId;
 use sluicefs_proto::message::change_volume::{Change, Site};
 use sluicefs_proto::message::{self, Code, NodeStatus, PlacedVolume, Presence, Volume};
+use sluicefs_proto::nvme::Port;
 use sluicefs_proto::volume::VOLUME_BLOCK_BYTES;
 
 use super::status::{describe_settled, print_json};
@@ -59,6 +61,8 @@ struct Row {
     nqn: String,
     address: Option<String>,
     port: Option<u16>,
+    /// Those served at that address. TCP, which any host has, is last.
+    transports: Vec<String>,
     size_bytes: u64,
     node: u64,
     device: String,
@@ -85,16 +89,19 @@ pub fn run(command: Command, config: &config::Flag) -> Result<()> {
             if json {
                 return print_json(&row);
             }
-            let Row { name, nqn, address, port, node, .. } = row;
+            let Row { name, nqn, address, port, transports, node, has_secret, .. } = row;
+            let transport = transports.last().map_or("tcp", String::as_str);
+            let secret = if has_secret { " --dhchap-secret \"$(cat KEY_FILE)\"" } else { "" };
             let (address, port) = address.zip(port).context("its node has no address")?;
             Ok(writeln!(
                 io::stdout(),
-                "created {name} on node {node}; on a host, run\n  nvme connect -t tcp -a {address} -s {port} -n {nqn}"
+                "created {name} on node {node}; on a host, run\n  nvme connect -t {transport} -a {address} -s {port} -n {nqn}{secret}"
             )?)
         }
         Command::Update { name, access } => {
-            let access = Some(access.read()?);
-            let volume = Volume { access, ..block_on(cluster.volume(&name))?.spec() };
+            let old = block_on(cluster.volume(&name))?.spec();
+            access.check_may_replace(&old)?;
+            let volume = Volume { access: Some(access.read()?), ..old };
             succeeded(change(&cluster, volume, Change::Update(true))?.as_ref())
         }
         Command::Delete { name } => {
@@ -183,6 +190,9 @@ fn row(placed: &PlacedVolume, described: &message::Cluster) -> Row {
     let (volume, status) = (placed.spec(), status_of(placed, described));
     let node = status.and_then(|status| status.node.as_ref());
     let address = node.and_then(|node| node.fabric_address.parse::<SocketAddr>().ok());
+    let ports = node.iter().flat_map(|node| &node.ports).filter_map(|port| Port::parse(port));
+    let transports: BTreeSet<_> =
+        ports.filter(|port| Some(port.address) == address).map(|port| port.transport).collect();
     let state = match status.map(NodeStatus::presence) {
         Some(Presence::Down) | None => "node down".into(),
         _ if placed.is_settled() && !placed.failure.is_empty() => {
@@ -199,6 +209,7 @@ fn row(placed: &PlacedVolume, described: &message::Cluster) -> Row {
         name: volume.name,
         address: address.map(|address| address.ip().to_string()),
         port: address.map(|address| address.port()),
+        transports: transports.iter().map(ToString::to_string).collect(),
         node: placed.node,
         device: DeviceId(placed.device).to_string(),
         state,

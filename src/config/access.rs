@@ -1,9 +1,9 @@
 //! Who may use a volume.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result};
-use sluicefs_proto::message::Access;
+use sluicefs_proto::message::{Access, Volume};
 use sluicefs_proto::nvme::chap::Secret;
 
 use super::read_text;
@@ -11,6 +11,7 @@ use crate::text::notice;
 
 // Secrets are in files, so that no command line shows them.
 #[derive(clap::Args)]
+#[group(id = "access")]
 pub struct AccessFlags {
     /// Let in the host with this NQN, which is in its /etc/nvme/hostnqn; may be repeated
     #[arg(long, value_name = "NQN")]
@@ -24,16 +25,30 @@ pub struct AccessFlags {
     /// Hosts may have the node prove that it knows the secret in this file
     #[arg(long, value_name = "FILE", requires = "host_secret")]
     controller_secret: Option<PathBuf>,
+    /// Take the secrets off a volume that has them
+    #[arg(long, conflicts_with = "host_secret")]
+    no_secret: bool,
 }
 
 impl AccessFlags {
-    pub fn read(self) -> Result<Access> {
-        let secret = |path: PathBuf| {
+    /// Forgetting a flag must not leave a volume unguarded.
+    pub fn check_may_replace(&self, old: &Volume) -> Result<()> {
+        let is_guarded = old.access.as_ref().is_some_and(|access| access.host_secret.is_some());
+        anyhow::ensure!(
+            !is_guarded || self.no_secret || self.host_secret.is_some(),
+            "volume {} has a secret; give --host-secret again, or --no-secret to remove it",
+            old.name
+        );
+        Ok(())
+    }
+
+    pub fn read(&self) -> Result<Access> {
+        let secret = |path: &Path| {
             anyhow::ensure!(
                 !path.to_string_lossy().starts_with("DHHC-1:"),
                 "a secret is given in place of a file; put it in one, and name that"
             );
-            let text = read_text(&path)?.trim().to_owned();
+            let text = read_text(path)?.trim().to_owned();
             text.parse::<Secret>()
                 .map_err(Error::msg)
                 .with_context(|| path.display().to_string())?;
@@ -42,8 +57,8 @@ impl AccessFlags {
         let access = Access {
             hosts: self.allow_host.iter().map(|host| host.trim().into()).collect(),
             any_host: self.allow_any_host,
-            host_secret: self.host_secret.map(secret).transpose()?,
-            controller_secret: self.controller_secret.map(secret).transpose()?,
+            host_secret: self.host_secret.as_deref().map(secret).transpose()?,
+            controller_secret: self.controller_secret.as_deref().map(secret).transpose()?,
         };
         access.check().map_err(Error::msg)?;
         if access.hosts.is_empty() && !access.any_host {

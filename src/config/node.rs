@@ -37,6 +37,7 @@ pub struct NodeConfig {
     pub cores: Option<Vec<usize>>,
     pub poll: Option<PollMode>,
     pub buffer_memory: Option<Size>,
+    pub max_connections: Option<usize>,
     pub metadata_cache: Option<Size>,
     pub sweep_interval: Option<Interval>,
     /// Each node's id and control address.
@@ -135,13 +136,14 @@ impl NodeConfig {
     }
 
     pub fn target(&self, ticket_key: TicketKey) -> TargetConfig {
-        let defaults = TargetConfig::new(self.fabric.0, ticket_key);
         let cores = self.cores.clone().unwrap_or_default();
+        let reactors = self.reactors.unwrap_or(cores.len().max(1));
+        let defaults = TargetConfig::new(self.fabric.0, ticket_key).with_reactors(reactors);
         TargetConfig {
             also_listen: self.more_fabrics.iter().map(|address| address.0).collect(),
             transport: self.transport.map_or(defaults.transport, Into::into),
             traffic_class: self.traffic_class,
-            reactors: self.reactors.unwrap_or(cores.len().max(defaults.reactors)),
+            max_connections: self.max_connections.unwrap_or(defaults.max_connections),
             cores,
             poll: self.poll.map_or(defaults.poll, Poll::from),
             buffer_bytes: self.buffer_memory.map_or(defaults.buffer_bytes, Size::saturating_usize),

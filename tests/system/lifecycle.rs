@@ -71,6 +71,8 @@ fn a_cluster_that_is_bootstrapped_by_hand_takes_no_filesystem_until_every_node_h
     wait_for("two to be up", || {
         rig.say(&["status"]).starts_with("NOT HEALTHY: 2 of 3").then_some(())
     });
+    let shown = rig.say(&["status"]);
+    assert!(shown.contains("not joined") && shown.contains("tcp://127."), "{shown}");
     rig.assert_refused(&["fs", "create", "default"], &["node 3", "has not joined"]);
     rig.start_nodes(&[3], &["--bootstrap"]);
     rig.wait_until_up();

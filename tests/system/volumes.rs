@@ -8,6 +8,7 @@ use serde_json::Value;
 use sluicefs_fabric::{BlockError, BlockHost, DeviceAddress, HostOptions, Objects};
 use sluicefs_proto::id::DeviceId;
 use sluicefs_proto::nvme::Nqn;
+use sluicefs_target::{Drive, FormatOptions};
 
 use crate::rig::{MIB, Rig, assert_same, pattern, wait_for};
 
@@ -87,9 +88,35 @@ fn a_change_waits_for_a_node_that_is_down_and_secrets_are_never_shown() {
     wait_for("the secret to apply", || {
         connect(address, &nqn).err().filter(|error| error.to_string().contains("authentication"))
     });
+    rig.assert_refused(&update[..4], &["has a secret", "--no-secret"]);
     let shown = rig.say(&["volume", "list"]) + &rig.say(&["volume", "list", "--json"]);
     assert!(shown.contains("any, by secret"), "{shown}");
     assert!(!(shown + &rig.text("d/node3/log")).contains("AAAA"));
+    rig.run(&[&update[..4], &["--no-secret"]].concat());
+    assert_eq!(listed(&rig)[0]["transports"], serde_json::json!(["tcp"]));
+    connect(address, &nqn).unwrap();
+}
+
+#[test]
+fn a_volume_whose_device_is_missing_is_not_forgotten() {
+    let mut rig = Rig::started(&["--size", "64M"]);
+    let (address, nqn) = create(&rig, "disk", &["--node", "3"]);
+    let (device, aside) = (rig.path("d/node3/device0"), rig.path("aside"));
+    let settings: toml::Table = rig.text("d/node3/node.toml").parse().unwrap();
+    let cluster = u128::from_str_radix(settings["cluster"].as_str().unwrap(), 16).unwrap();
+    rig.kill_nodes(&[3]);
+    fs::rename(&device, &aside).unwrap();
+    Drive::format(&device, &FormatOptions { cluster, create_bytes: Some(64 << 20), force: false })
+        .unwrap();
+    rig.restart_nodes(&[3]);
+    rig.assert_refused(&["volume", "delete", "disk"], &["device", "is missing"]);
+    assert_eq!(listed(&rig).len(), 1);
+
+    rig.kill_nodes(&[3]);
+    fs::rename(&aside, &device).unwrap();
+    rig.restart_nodes(&[3]);
+    rig.run(&["volume", "delete", "disk"]);
+    assert!(listed(&rig).is_empty() && connect(address, &nqn).is_err());
 }
 
 #[test]
@@ -110,6 +137,7 @@ fn mistakes_are_named_and_leave_no_volume() {
         rig.assert_refused(&[&["volume", "create", "--allow-host", HOST], flags].concat(), words);
     }
     rig.assert_refused(&["volume", "delete", "v"], &["\"v\"", "volume list"]);
+    rig.assert_refused(&["volume", "delete", ""], &["empty"]);
     assert_eq!(listed(&rig).len(), 1);
 }
 
@@ -137,12 +165,22 @@ fn a_standalone_target_keeps_its_volumes_and_objects_and_spares_other_data() {
     assert!(rig.stop_with(Signal::TERM).success());
 
     fs::write(rig.path("foreign"), pattern(2, 32 * MIB)).unwrap();
-    let target = ["target", "--listen", &address.to_string(), "--allow-any-host", "--device"];
-    rig.assert_refused(&[&target[..], &["foreign"]].concat(), &["foreign", "--force"]);
-    rig.assert_refused(
-        &[&target[..], &["device", "--volume", "disk=9M"]].concat(),
-        &["disk", "size"],
-    );
+    let twin = ["--device", "twin", "--device-size", "32M", "--volume", "disk=8M"];
+    start_target(&mut rig, &twin);
+    rig.stop_with(Signal::TERM);
+    for (flags, words) in [
+        ("--device foreign", &["foreign", "--force"][..]),
+        ("--device device --volume disk=9M --allow-any-host", &["disk", "size"]),
+        ("--device device --allow-any-host", &["--volume"]),
+        ("--device device --delete-volume disk --volume disk=1G --allow-any-host", &["not fit"]),
+        ("--device device --device twin --volume disk=8M --allow-any-host", &["both hold"]),
+        ("--device device --memory 32M", &["--memory"]),
+        ("--memory 900T", &["of RAM"]),
+        ("--memory 32M --buffer-memory 1M", &["16 MiB"]),
+    ] {
+        let line = format!("target --listen {address} {flags}");
+        rig.assert_refused(&line.split(' ').collect::<Vec<_>>(), words);
+    }
     assert_same(&fs::read(rig.path("foreign")).unwrap(), &pattern(2, 32 * MIB));
     assert_eq!(start_target(&mut rig, &["--device", "device", "--delete-volume", "disk"]).1, "");
 }

@@ -209,6 +209,7 @@ fn create(folder: &Path, nodes: u64, size: Size) -> Result<()> {
             cores: None,
             poll: None,
             buffer_memory: None,
+            max_connections: None,
             metadata_cache: None,
             sweep_interval: Some(Interval(SWEEP_INTERVAL)),
             nodes: controls.clone(),
