@@ -189,7 +189,9 @@ impl Target {
                 let device = *self.devices.get(&nsid).ok_or(Status::INVALID_NAMESPACE)?;
                 buffer.copy_from_slice(DescriptorList::with_uuid(device_uuid(device)).as_bytes());
             }
-            Identify::Namespace { .. } => return Err(Status::INVALID_FIELD),
+            Identify::Namespace { .. } | Identify::BlockLimits => {
+                return Err(Status::INVALID_FIELD);
+            }
         }
         Ok(buffer)
     }
