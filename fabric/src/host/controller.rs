@@ -391,7 +391,8 @@ impl<C> Controller<C> {
             self.io_connect = Some(Connect {
                 queue_id: 1,
                 sq_size: self.depth,
-                disable_flow_control: false,
+                // Its depth alone keeps it from overflowing, and a read is then one PDU, not two.
+                disable_flow_control: true,
                 keep_alive_ms: 0,
             });
         }
