@@ -23,6 +23,7 @@ pub mod digest;
 mod host;
 pub mod memory;
 mod objects;
+mod pci;
 #[cfg(feature = "rdma")]
 pub mod rdma;
 pub mod target;
@@ -30,7 +31,10 @@ pub mod tcp;
 pub mod transport;
 
 pub use host::{BlockError, BlockHost, DeviceAddress, Host, HostOptions, ShardOp, ShardOutput};
-pub use memory::{Buffer, BufferPool, CallerMemory, MAX_BUFFER_BYTES, PAGE_BYTES, Payload};
+pub use memory::{
+    Buffer, BufferPool, CallerMemory, DeviceMemory, MAX_BUFFER_BYTES, Nic, PAGE_BYTES, Payload,
+};
 pub use objects::Objects;
+pub use pci::PciPlace;
 pub use tcp::CloseReason;
 pub use transport::TransportChoice;

@@ -39,14 +39,19 @@ impl TransportChoice {
     pub fn allows(self, port: Port) -> io::Result<bool> {
         match (self, port.transport) {
             (Self::Auto, Transport::Rdma) if port.address.ip().is_loopback() => Ok(false),
-            #[cfg(feature = "rdma")]
-            (Self::Auto, Transport::Rdma) => rdma::check_available().map(|()| true),
-            #[cfg(not(feature = "rdma"))]
-            (Self::Auto, Transport::Rdma) => Err(not_built()),
+            (Self::Auto, Transport::Rdma) => check_rdma().map(|()| true),
             (Self::Rdma, Transport::Tcp) | (Self::Tcp, Transport::Rdma) => Ok(false),
             _ => Ok(true),
         }
     }
+}
+
+/// Why this process can't use RDMA, if it can't.
+pub fn check_rdma() -> io::Result<()> {
+    #[cfg(feature = "rdma")]
+    return rdma::check_available();
+    #[cfg(not(feature = "rdma"))]
+    Err(not_built())
 }
 
 #[cfg(not(feature = "rdma"))]
@@ -58,7 +63,7 @@ pub(crate) fn not_built() -> io::Error {
 }
 
 #[cfg(not(feature = "rdma"))]
-pub(crate) fn register(_: &crate::memory::CallerMemory) -> io::Result<()> {
+pub(crate) fn register(_: &crate::memory::CallerMemory) -> io::Result<Vec<crate::Nic>> {
     Err(not_built())
 }
 

@@ -239,9 +239,9 @@ fn reads_and_gets_land_in_memory_that_the_process_cannot_touch() {
         memory.register().unwrap();
         mm::mprotect(start, 2 * MIB, MprotectFlags::empty()).unwrap();
         let read = BlockCommand::Read { blocks: Blocks { first: 0, count: 256 }, durable: false };
-        disk.call(read, Transfer::Read(memory.lend(0..MIB))).unwrap();
+        disk.call(read, Transfer::Read(memory.lend(0..MIB, ()))).unwrap();
         shards
-            .call(ShardOp::Get { shard, offset: 3, into: memory.lend(MIB + 1..MIB + 300_001) })
+            .call(ShardOp::Get { shard, offset: 3, into: memory.lend(MIB + 1..MIB + 300_001, ()) })
             .unwrap();
         mm::mprotect(start, 2 * MIB, MprotectFlags::READ).unwrap();
         whole.as_ref()

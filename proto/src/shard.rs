@@ -91,6 +91,9 @@ pub enum ShardError {
     /// The connection could not be made, broke or timed out. A put or delete may yet take effect.
     #[error("the node is unreachable")]
     Unreachable,
+    /// The get's buffer is on a GPU, and no RDMA path that works can reach it. No target says this.
+    #[error("no RDMA path leads from the node to the GPU")]
+    NoDirectPath,
 }
 
 #[cfg(test)]

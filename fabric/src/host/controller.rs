@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::mem;
-
+use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
 use mio::Token;
@@ -20,6 +20,7 @@ use super::context::Context;
 use super::failure::Failure;
 use super::watched::{TOKENS_PER_QUEUE, Watched};
 use crate::tcp::{Finished, TcpHostQueue, Transfer};
+use crate::{Buffer, PciPlace};
 
 /// How soon to ask again a controller that is not yet ready.
 const READY_POLL: Duration = Duration::from_millis(10);
@@ -172,6 +173,28 @@ impl<C> Controller<C> {
     /// A count that grows whenever the target shows life on the I/O queue.
     pub(super) fn io_progress(&self) -> u64 {
         self.io.as_ref().map_or(0, |io| io.queue.progress())
+    }
+
+    /// Where its NIC is, on RDMA.
+    pub(super) fn place(&self) -> Option<&'static PciPlace> {
+        self.admin.queue.place()
+    }
+
+    pub(super) fn can_reach(&self, buffer: &Buffer) -> bool {
+        self.io.as_ref().is_some_and(|io| io.queue.can_reach(buffer))
+    }
+
+    /// Whether `is_sought` holds for an outstanding I/O command.
+    pub(super) fn any(&self, is_sought: impl Fn(&C, &Transfer) -> bool) -> bool {
+        let is_sought = |context: &Option<C>, transfer: &Transfer| {
+            context.as_ref().is_some_and(|context| is_sought(context, transfer))
+        };
+        self.io.as_ref().is_some_and(|io| io.queue.any(is_sought))
+    }
+
+    pub(super) fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        let io = self.io.iter().flat_map(|io| io.queue.descriptors());
+        io.chain(self.admin.queue.descriptors())
     }
 
     pub(super) fn max_transfer_bytes(&self) -> u64 {

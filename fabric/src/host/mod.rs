@@ -13,6 +13,7 @@ mod watched;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, RawFd};
 use std::time::Instant;
 
 use mio::event::Event;
@@ -30,6 +31,7 @@ pub use options::HostOptions;
 use route::Route;
 use tickets::Tickets;
 
+use crate::Buffer;
 use crate::tcp::Transfer;
 
 /// For the admin queue and the I/O queue.
@@ -44,7 +46,7 @@ const TOKENS_PER_NODE: usize = 2 * watched::TOKENS_PER_QUEUE;
 /// 3. unless that led to more submissions, wait on the `mio::Poll` until the time `drive` gave;
 /// 4. pass each event to [`handle_event`](Self::handle_event).
 ///
-/// Every operation completes exactly once. The caller bounds how many it has submitted.
+/// Every operation that is not withdrawn completes exactly once. The caller bounds how many it has submitted.
 pub struct Host<C> {
     context: Context,
     first_token: usize,
@@ -131,10 +133,24 @@ impl<C> Host<C> {
     }
 
     fn dispatch(&mut self, now: Instant, mut operation: Operation<C>, transfer: Transfer) {
-        match self.routes[operation.route].pick(&mut self.nodes, &mut operation.tried, now) {
+        let gpu = transfer.loan().and_then(Buffer::device).map(|device| &device.place);
+        let lack = if gpu.is_some() { ShardError::NoDirectPath } else { ShardError::Unreachable };
+        match self.routes[operation.route].pick(&mut self.nodes, &mut operation.tried, gpu, now) {
             Some(path) => self.nodes[path].submit(operation, transfer),
-            None => self.completions.push_back((operation.context, Err(ShardError::Unreachable))),
+            None => self.completions.push_back((operation.context, Err(lack))),
         }
+    }
+
+    /// Drops each get into [the caller's memory](crate::CallerMemory) that is no longer wanted, and
+    /// with it the buffer. It ends the connections that any has been sent on, so call it only once
+    /// they have had time to complete.
+    pub fn withdraw(&mut self, is_wanted: impl Fn(&C) -> bool) {
+        self.nodes.iter_mut().for_each(|node| node.withdraw(&self.context, &is_wanted));
+    }
+
+    /// All that it owns, for a forked child to close.
+    pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        self.nodes.iter().flat_map(Node::descriptors).chain([self.context.registry.as_raw_fd()])
     }
 
     /// Takes note of a socket's readiness. It ignores an event whose token is not the host's.

@@ -1,7 +1,7 @@
 //! The shard operations bound for one port of a node, and the controller that carries them while there is one.
 
 use std::collections::VecDeque;
-
+use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
 use mio::Token;
@@ -17,6 +17,7 @@ use super::controller::{Answer, Controller};
 use super::failure::Failure;
 use super::operation::{Operation, ShardOutput, output};
 use super::tickets::Tickets;
+use crate::PciPlace;
 use crate::tcp::{Finished, Transfer};
 
 pub(super) type Completions<C> = VecDeque<(C, Result<ShardOutput, ShardError>)>;
@@ -49,6 +50,12 @@ pub(super) struct Node<C> {
     pub(super) stranded: Vec<Unsent<C>>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Rank {
+    pub(super) is_down: bool,
+    pub(super) transport: Transport,
+}
+
 /// How far the controller's tickets are up to date. They go in batches, one at a time.
 #[derive(Default)]
 struct Presented {
@@ -79,8 +86,36 @@ impl<C> Node<C> {
     }
 
     /// The lower, the better a path it is.
-    pub(super) fn rank(&self) -> (bool, Transport) {
-        (self.probe_at.is_some(), self.target.transport)
+    pub(super) fn rank(&self) -> Rank {
+        Rank { is_down: self.probe_at.is_some(), transport: self.target.transport }
+    }
+
+    /// Where the NIC is that it leaves this host by, while it is connected over RDMA.
+    pub(super) fn place(&self) -> Option<&'static PciPlace> {
+        self.controller.as_ref()?.place()
+    }
+
+    pub(super) fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        self.controller.iter().flat_map(Controller::descriptors)
+    }
+
+    /// Drops the operations on lent buffers that are not wanted. If one has been sent, only the
+    /// connection's end can stop its data, and the others then wait for a new one.
+    pub(super) fn withdraw(&mut self, context: &Context, is_wanted: impl Fn(&C) -> bool) {
+        let goes = |operation: &Operation<C>, transfer: &Transfer| {
+            transfer.loan().is_some() && !is_wanted(&operation.context)
+        };
+        if self.controller.as_ref().is_some_and(|controller| controller.any(goes)) {
+            let again = |(operation, transfer)| {
+                (Operation { progress_at_submit: None, ..operation }, transfer)
+            };
+            self.waiting = self.disconnect(context).into_iter().map(again).collect();
+        }
+        let stays = |(operation, transfer): &Unsent<C>| !goes(operation, transfer);
+        self.waiting.retain(stays);
+        self.before_scan.retain(stays);
+        self.during_scan.retain(stays);
+        self.stir();
     }
 
     /// Connects with no operation waiting, so that none is held up if the path is still down.
@@ -236,6 +271,10 @@ impl<C> Node<C> {
                 completions.push_back((operation.context, Err(ShardError::Invalid)));
                 continue;
             }
+            if transfer.loan().is_some_and(|buffer| !controller.can_reach(buffer)) {
+                self.stranded.push((operation, transfer));
+                continue;
+            }
             if matches!(operation.command, ShardCommand::List { .. }) {
                 transfer = Transfer::Read(context.pool.take(LIST_BYTES));
             }
@@ -247,16 +286,20 @@ impl<C> Node<C> {
         }
     }
 
+    /// Gives up the controller, and takes out every operation in the order they came.
+    fn disconnect(&mut self, context: &Context) -> Vec<Unsent<C>> {
+        let sent = self.controller.take().into_iter().flat_map(|it| it.abandon(context));
+        let aside = self.during_scan.drain(..).chain(self.before_scan.drain(..));
+        sent.chain(aside).chain(self.waiting.drain(..)).collect()
+    }
+
     /// Strands every operation, except those that found the connection already dead: they came to a
     /// controller that was up, and nothing was heard from it afterwards. Those wait for a new one.
     fn fail(&mut self, context: &Context, failure: &Failure, now: Instant) {
-        let controller = self.controller.take();
-        let was_live = controller.as_ref().is_some_and(Controller::is_live);
-        let progress = controller.as_ref().map_or(0, Controller::io_progress);
-        let sent = controller.map(|controller| controller.abandon(context)).into_iter().flatten();
-        let aside = self.during_scan.drain(..).chain(self.before_scan.drain(..));
+        let was_live = self.controller.as_ref().is_some_and(Controller::is_live);
+        let progress = self.controller.as_ref().map_or(0, Controller::io_progress);
         let mut failed_count = 0;
-        for (operation, transfer) in sent.chain(aside).chain(std::mem::take(&mut self.waiting)) {
+        for (operation, transfer) in self.disconnect(context) {
             if failure.is_disconnection() && operation.progress_at_submit == Some(progress) {
                 let operation = Operation { progress_at_submit: None, ..operation };
                 self.waiting.push_back((operation, transfer));

@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use sluicefs_proto::nvme::{Port, Transport};
 
-use super::node::Node;
-use crate::TransportChoice;
+use super::node::{Node, Rank};
+use crate::{PciPlace, TransportChoice};
 
 /// An operation notes the paths that have failed it in this many bits.
 const MAX_PATHS: usize = u32::BITS as usize;
@@ -37,19 +37,53 @@ pub(super) fn usable(choice: TransportChoice, ports: &[Port]) -> Vec<Port> {
 
 impl Route {
     /// A path that is not in `tried`, which it joins. Paths that work take turns, and RDMA's come
-    /// before TCP's. Those that are down are the last resort, and are probed meanwhile.
+    /// before TCP's. Those that are down are the last resort, and are probed meanwhile. A read
+    /// into a `gpu` takes only RDMA paths that work, by the NICs nearest to it.
     pub(super) fn pick<C>(
         &mut self,
         nodes: &mut [Node<C>],
         tried: &mut u32,
+        gpu: Option<&PciPlace>,
         now: Instant,
     ) -> Option<usize> {
         self.paths.iter().for_each(|&path| nodes[path].probe_if_due(now));
         let count = self.paths.len();
         let untried =
             (1..=count).map(|step| (self.turn + step) % count).filter(|at| *tried >> at & 1 == 0);
-        self.turn = untried.min_by_key(|&at| nodes[self.paths[at]].rank())?;
+        let costs = untried.filter_map(|at| {
+            let node = &nodes[self.paths[at]];
+            Some((at, cost(node.rank(), node.place(), gpu)?))
+        });
+        (self.turn, _) = costs.min_by_key(|&(_, cost)| cost)?;
         *tried |= 1 << self.turn;
         Some(self.paths[self.turn])
+    }
+}
+
+/// A path whose NIC is not yet known counts as near, so that it is connected and becomes known.
+fn cost(rank: Rank, nic: Option<&PciPlace>, gpu: Option<&PciPlace>) -> Option<(Rank, usize)> {
+    let Some(gpu) = gpu else { return Some((rank, 0)) };
+    let is_direct = rank == Rank { is_down: false, transport: Transport::Rdma };
+    is_direct.then(|| (rank, nic.map_or(0, |nic| gpu.distance_to(nic))))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    #[test]
+    fn a_gpu_read_takes_the_nearest_rdma_path_that_works_and_no_other() {
+        let [gpu, near, far] =
+            ["/proc/sys/kernel", "/proc/sys/vm", "/dev"].map(|path| PciPlace::of(Path::new(path)));
+        let up = Rank { is_down: false, transport: Transport::Rdma };
+        assert!(
+            cost(up, Some(&near), Some(&gpu)).unwrap() < cost(up, Some(&far), Some(&gpu)).unwrap()
+        );
+        assert!(cost(up, Some(&near), None) == cost(up, Some(&far), None));
+        for rank in [Rank { is_down: true, ..up }, Rank { transport: Transport::Tcp, ..up }] {
+            assert!(cost(rank, None, Some(&gpu)).is_none() && cost(rank, None, None).is_some());
+        }
     }
 }

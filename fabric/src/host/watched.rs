@@ -1,5 +1,6 @@
 //! A registered queue, with a clock that runs while its commands make no progress.
 
+use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
 use mio::event::Event;
@@ -10,11 +11,11 @@ use sluicefs_proto::nvme::{Port, Sqe, Transport};
 
 use super::context::Context;
 use super::failure::Failure;
-use crate::CloseReason;
 #[cfg(feature = "rdma")]
 use crate::rdma::RdmaHostQueue;
 use crate::tcp::{Finished, TcpHostQueue, Transfer};
 use crate::transport::either;
+use crate::{Buffer, CloseReason, PciPlace};
 
 /// RDMA has one descriptor for completions and one for the connection.
 pub(super) const TOKENS_PER_QUEUE: usize = 2;
@@ -57,6 +58,26 @@ impl<C> Queue<C> {
 
     pub(super) fn progress(&self) -> u64 {
         either!(Self, self, queue => queue.progress())
+    }
+
+    pub(super) fn place(&self) -> Option<&'static PciPlace> {
+        match self {
+            Self::Tcp(_) => None,
+            #[cfg(feature = "rdma")]
+            Self::Rdma(queue) => queue.place(),
+        }
+    }
+
+    pub(super) fn can_reach(&self, buffer: &Buffer) -> bool {
+        either!(Self, self, queue => queue.can_reach(buffer))
+    }
+
+    pub(super) fn any(&self, is_sought: impl Fn(&C, &Transfer) -> bool) -> bool {
+        either!(Self, self, queue => queue.any(is_sought))
+    }
+
+    pub(super) fn descriptors(&self) -> Vec<RawFd> {
+        either!(Self, self, queue => queue.descriptors())
     }
 
     pub(super) fn submit(&mut self, sqe: Sqe, transfer: Transfer, context: C) {

@@ -9,7 +9,7 @@ mod registration;
 
 #[cfg(feature = "rdma")]
 pub(crate) use block::Block;
-pub use caller::CallerMemory;
+pub use caller::{CallerMemory, DeviceMemory, Nic};
 pub use payload::Payload;
 pub use pool::{Buffer, BufferPool, MAX_BUFFER_BYTES};
 pub use registration::Registrar;

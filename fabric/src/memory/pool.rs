@@ -14,7 +14,7 @@ use sluicefs_proto::shard::MAX_SHARD_BYTES;
 use super::block::{self, Block, MAPPED_BYTES};
 use super::caller::Loan;
 use super::free_list::FreeList;
-use super::{PAGE_BYTES, Registrar};
+use super::{DeviceMemory, PAGE_BYTES, Registrar};
 
 const CLASSES: usize = (MAX_SHARD_BYTES / PAGE_BYTES).ilog2() as usize + 1;
 
@@ -51,7 +51,7 @@ struct Classes {
 pub struct Buffer {
     /// `None` if it is a loan, and while it is being dropped.
     block: Option<Block>,
-    loan: Option<Loan>,
+    loan: Option<Box<Loan>>,
     len: usize,
     class: usize,
     pool: BufferPool,
@@ -149,11 +149,19 @@ impl Classes {
 
 impl Buffer {
     pub(super) fn lent(loan: Loan, pool: BufferPool) -> Self {
-        Self { block: None, len: loan.memory().len(), loan: Some(loan), class: 0, pool }
+        Self { block: None, len: loan.memory().len(), loan: Some(Box::new(loan)), class: 0, pool }
     }
 
     fn loan(&self) -> &Loan {
         self.loan.as_ref().expect("a live buffer has a block or a loan")
+    }
+
+    pub(crate) fn is_lent(&self) -> bool {
+        self.loan.is_some()
+    }
+
+    pub(crate) fn device(&self) -> Option<&DeviceMemory> {
+        self.loan.as_ref()?.lender.device.as_ref()
     }
 
     /// Its length. Like [`address`](Self::address), it makes no reference to the bytes.

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, RawFd};
 use std::{io, mem};
 
 use mio::event::Event;
@@ -18,8 +19,8 @@ use super::Purpose;
 use super::verbs::{
     Access, CompletionQueue, Done, Endpoint, News, QueuePair, Receives, Slots, Work,
 };
-use crate::CloseReason;
 use crate::tcp::{Finished, Transfer};
+use crate::{Buffer, CloseReason, PciPlace};
 
 /// As on TCP, an id is a slot's index below a count of its uses, and is never 0xffff.
 const MAX_DEPTH: u16 = 1 << 10;
@@ -44,6 +45,7 @@ pub struct RdmaHostQueue<C> {
     failure: Option<CloseReason>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "it is linked for nearly all its life")]
 enum Stage {
     Resolving(Endpoint, Registry),
     Linked(Link),
@@ -138,6 +140,31 @@ impl<C> RdmaHostQueue<C> {
         self.answered_count
     }
 
+    /// Where its NIC is, once that is known.
+    pub fn place(&self) -> Option<&'static PciPlace> {
+        let Stage::Linked(link) = &self.stage else { return None };
+        Some(&link.pair.device.place)
+    }
+
+    /// Whether its NIC has registered the buffer, or now does.
+    pub fn can_reach(&self, buffer: &Buffer) -> bool {
+        matches!(&self.stage, Stage::Linked(link) if link.pair.device.segment(buffer, 0..0).is_ok())
+    }
+
+    /// Whether `is_sought` holds for an outstanding command.
+    pub fn any(&self, is_sought: impl Fn(&C, &Transfer) -> bool) -> bool {
+        self.commands.iter().flatten().any(|command| is_sought(&command.context, &command.transfer))
+    }
+
+    /// Those that it owns.
+    pub fn descriptors(&self) -> Vec<RawFd> {
+        match &self.stage {
+            Stage::Resolving(endpoint, registry) => vec![endpoint.fd(), registry.as_raw_fd()],
+            Stage::Linked(link) => vec![link.pair.endpoint.fd(), link.completions.fd()],
+            Stage::Closed => Vec::new(),
+        }
+    }
+
     /// Queues a command, and fills in its id and descriptor.
     ///
     /// # Panics
@@ -190,12 +217,7 @@ impl<C> RdmaHostQueue<C> {
 
     /// Takes its descriptors out of `registry`.
     pub fn deregister(&mut self, registry: &Registry) {
-        let fds = match &self.stage {
-            Stage::Resolving(endpoint, _) => [Some(endpoint.fd()), None],
-            Stage::Linked(link) => [Some(link.pair.endpoint.fd()), Some(link.completions.fd())],
-            Stage::Closed => [None, None],
-        };
-        fds.iter().flatten().for_each(|fd| drop(registry.deregister(&mut SourceFd(fd))));
+        self.descriptors().iter().for_each(|fd| drop(registry.deregister(&mut SourceFd(fd))));
     }
 
     /// Destroys the queue pair, and then gives back the outstanding commands in the order they came.

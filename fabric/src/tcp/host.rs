@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::ops::Range;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -114,6 +115,11 @@ impl Transfer {
         }
     }
 
+    /// The buffer, if it is the caller's own memory.
+    pub(crate) fn loan(&self) -> Option<&Buffer> {
+        self.buffer().filter(|buffer| buffer.is_lent())
+    }
+
     fn is_write(&self) -> bool {
         matches!(self, Self::Write(_) | Self::WritePayload(_))
     }
@@ -190,6 +196,21 @@ impl<C> TcpHostQueue<C> {
     /// count: the kernel accepts those for a target that has stopped.
     pub fn progress(&self) -> u64 {
         self.link.socket.read_bytes + self.granted_written_bytes
+    }
+
+    /// Whether the socket can fill the buffer.
+    pub fn can_reach(&self, buffer: &Buffer) -> bool {
+        buffer.device().is_none()
+    }
+
+    /// Whether `is_sought` holds for an outstanding command.
+    pub fn any(&self, is_sought: impl Fn(&C, &Transfer) -> bool) -> bool {
+        self.commands.iter().flatten().any(|command| is_sought(&command.context, &command.transfer))
+    }
+
+    /// Those that it owns.
+    pub fn descriptors(&self) -> Vec<RawFd> {
+        vec![self.link.socket.stream.as_raw_fd()]
     }
 
     /// Queues a command, and fills in its id and descriptor.

@@ -13,7 +13,7 @@ use crate::store::{Job, Store};
 
 pub(super) const MAILBOX_MESSAGES: usize = 1024;
 
-#[expect(clippy::large_enum_variant, reason = "a box would cost an allocation for each job")]
+#[allow(clippy::large_enum_variant, reason = "a box would cost an allocation for each job")]
 pub(super) enum Message {
     Job(Job),
     Connection(Incoming),

@@ -182,7 +182,7 @@ impl From<ShardError> for Status {
             ShardError::Denied => Self::ACCESS_DENIED,
             ShardError::Invalid => Self::INVALID_FIELD,
             ShardError::DeviceFailed => Self::INTERNAL_ERROR,
-            ShardError::Unreachable => Self::HOST_PATH_ERROR,
+            ShardError::Unreachable | ShardError::NoDirectPath => Self::HOST_PATH_ERROR,
         }
     }
 }

@@ -4,6 +4,8 @@
 //! a buffer be registered once, whichever thread and queue then move it.
 
 use std::collections::BTreeSet;
+use std::ffi::{CStr, c_char};
+use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::{Mutex, PoisonError};
 use std::{io, mem, slice};
@@ -17,12 +19,15 @@ use rustix::thread::{CapabilitySet, capabilities};
 use super::library::{load, loaded};
 use super::memory::Region;
 use super::{done, made, never_block};
-use crate::memory::{CallerMemory, Registrar};
+use crate::PciPlace;
+use crate::memory::{CallerMemory, Nic, Registrar};
 
 /// With less than this, registering a host's or a target's usual buffers would fail under load.
 const LEAST_LOCKED_BYTES: u64 = 1 << 30;
 
 pub(in crate::rdma) struct Device {
+    name: String,
+    pub(in crate::rdma) place: PciPlace,
     pub(super) context: NonNull<ibv_context>,
     pub(super) domain: NonNull<ibv_pd>,
     pub(super) has_windows: bool,
@@ -63,7 +68,16 @@ impl Device {
             | ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
         // librdmacm gives 255 a meaning of its own.
         let depth = |most: i32| u8::try_from(most.min(128)).unwrap_or(0);
+        // SAFETY: an open context has a device, whose names end in NULs.
+        let (name, folder) = unsafe {
+            let text =
+                |name: &[c_char]| CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned();
+            let device = &*context.as_ref().device;
+            (text(&device.name), text(&device.ibdev_path))
+        };
         let device = Box::leak(Box::new(Self {
+            name,
+            place: PciPlace::of(&Path::new(&folder).join("device")),
             context,
             domain,
             has_windows: limits.device_cap_flags & windows.0 != 0,
@@ -130,12 +144,20 @@ pub(crate) fn check_available() -> io::Result<()> {
     }
 }
 
-pub(crate) fn register_everywhere(memory: &CallerMemory) -> io::Result<()> {
+pub(crate) fn register_everywhere(memory: &CallerMemory) -> io::Result<Vec<Nic>> {
+    let register = |context| {
+        // SAFETY: librdmacm listed it.
+        let device = unsafe { Device::of(context) }?;
+        let region = memory.registration(&device.registrar, |whole| match &memory.device {
+            Some(gpu) => Region::of_gpu(device, whole, gpu),
+            None => Region::new(device, whole),
+        })?;
+        let (name, place) = (device.name.clone(), device.place.clone());
+        Ok(Nic { name, place, by_dma_buf: region.by_dma_buf })
+    };
     with_contexts(|contexts| {
-        contexts.iter().copied().filter_map(NonNull::new).try_for_each(|context| {
-            // SAFETY: librdmacm listed it.
-            let device = unsafe { Device::of(context) }?;
-            memory.registration(&device.registrar, |memory| Region::new(device, memory)).map(drop)
-        })
+        let tried = contexts.iter().copied().filter_map(NonNull::new).map(register);
+        let (taken, refused): (Vec<_>, Vec<_>) = tried.partition(Result::is_ok);
+        if taken.is_empty() { refused } else { taken }.into_iter().collect()
     })
 }

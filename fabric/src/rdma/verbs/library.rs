@@ -5,7 +5,9 @@
 
 use std::ffi::{c_char, c_int, c_void};
 use std::io;
+use std::mem::ManuallyDrop;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use libloading::Library;
 use rdma_sys::{
@@ -25,7 +27,7 @@ macro_rules! functions {
                 let missing = |_| format!("{} is missing or too old; install rdma-core", $file);
                 // SAFETY: these libraries' initialisers have no precondition.
                 let library = unsafe { Library::new($file) }.map_err(missing)?;
-                let library = Box::leak(Box::new(library));
+                let library = ManuallyDrop::new(library);
                 // SAFETY: the types are those of the headers, and the library is never unloaded.
                 $(let $name = *unsafe { library.get(stringify!($name).as_bytes()) }.map_err(missing)?;)*
             )*
@@ -78,13 +80,31 @@ functions! {
     }
 }
 
+static LOADED: OnceLock<Result<Functions, String>> = OnceLock::new();
+
+/// Refuses a forked child: the libraries would hand it the device contexts that its parent is using.
 pub(super) fn load() -> io::Result<&'static Functions> {
-    static LOADED: OnceLock<Result<Functions, String>> = OnceLock::new();
+    static LOADER: AtomicU32 = AtomicU32::new(0);
+    let own = std::process::id();
+    let first = LOADER.compare_exchange(0, own, Ordering::SeqCst, Ordering::SeqCst);
+    if first.is_err_and(|loader| loader != own) {
+        let why = "this process was forked from one that had opened RDMA; spawn it instead";
+        return Err(io::Error::new(io::ErrorKind::Unsupported, why));
+    }
     let loaded = LOADED.get_or_init(open).as_ref();
     loaded.map_err(|why| io::Error::new(io::ErrorKind::Unsupported, why.as_str()))
 }
 
 /// For the owner of an object that the libraries made.
 pub(super) fn loaded() -> &'static Functions {
-    load().expect("the libraries made this object")
+    LOADED.get().and_then(|loaded| loaded.as_ref().ok()).expect("the libraries made this object")
+}
+
+pub(super) type RegisterDmaBuf =
+    unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, u32) -> *mut ibv_mr;
+
+/// `ibv_reg_dmabuf_mr`, which came with rdma-core 34. For a caller that has a device.
+pub(super) fn register_dma_buf() -> Option<RegisterDmaBuf> {
+    // SAFETY: the library is loaded for good already, and the type is that of the header.
+    unsafe { Some(*Library::new("libibverbs.so.1").ok()?.get(b"ibv_reg_dmabuf_mr").ok()?) }
 }

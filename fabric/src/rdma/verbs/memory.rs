@@ -1,19 +1,21 @@
 //! Registered memory. No region is open to peers: they reach it only through a window.
 
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 use std::{io, slice};
 
 use rdma_sys::{ibv_access_flags, ibv_mr};
 
 use super::Device;
-use super::library::loaded;
+use super::library::{loaded, register_dma_buf};
 use crate::memory::Block;
-use crate::{Buffer, PAGE_BYTES};
+use crate::{Buffer, DeviceMemory, PAGE_BYTES};
 
 /// One device's registration of some memory, which must outlive it.
 pub(super) struct Region {
     raw: NonNull<ibv_mr>,
+    pub(super) by_dma_buf: bool,
 }
 
 // SAFETY: a region is never changed, and any thread may deregister it.
@@ -29,10 +31,14 @@ pub(in crate::rdma) struct Segment {
     pub(super) region: NonNull<ibv_mr>,
 }
 
+fn access(device: &Device) -> u32 {
+    let binds = if device.has_windows { ibv_access_flags::IBV_ACCESS_MW_BIND.0 } else { 0 };
+    ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 | binds
+}
+
 impl Region {
     pub(super) fn new(device: &Device, memory: NonNull<[u8]>) -> io::Result<Self> {
-        let binds = if device.has_windows { ibv_access_flags::IBV_ACCESS_MW_BIND.0 } else { 0 };
-        let access = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 | binds;
+        let access = access(device);
         let (domain, start, bytes) = (device.domain.as_ptr(), memory.as_ptr().cast(), memory.len());
         // SAFETY: registering only pins the range, and the kernel checks that it is mapped.
         let raw = NonNull::new(unsafe { (loaded().ibv_reg_mr)(domain, start, bytes, access) });
@@ -40,7 +46,31 @@ impl Region {
             let cause = io::Error::last_os_error();
             io::Error::other(format!("can't register {bytes} bytes: {cause}; check `ulimit -l`"))
         })?;
-        Ok(Self { raw })
+        Ok(Self { raw, by_dma_buf: false })
+    }
+
+    /// By its dma-buf or else, as `nvidia-peermem` allows, by its address.
+    pub(super) fn of_gpu(
+        device: &Device,
+        memory: NonNull<[u8]>,
+        gpu: &DeviceMemory,
+    ) -> io::Result<Self> {
+        let (domain, address) = (device.domain.as_ptr(), memory.addr().get() as u64);
+        let raw = gpu.dma_buf.as_ref().zip(register_dma_buf()).and_then(|(fd, register)| {
+            // SAFETY: the descriptor is open. Work requests will name its bytes by their addresses.
+            NonNull::new(unsafe {
+                register(domain, 0, memory.len(), address, fd.as_raw_fd(), access(device))
+            })
+        });
+        match raw {
+            Some(raw) => Ok(Self { raw, by_dma_buf: true }),
+            None => Self::new(device, memory).map_err(|_| {
+                io::Error::other(
+                    "no RDMA device takes this GPU memory; use NVIDIA's open kernel module with \
+                     Linux 5.12 or later, or load nvidia-peermem, and check that BAR1 has room",
+                )
+            }),
+        }
     }
 
     fn segment(&self, address: usize, bytes: usize) -> Segment {
@@ -64,7 +94,12 @@ impl Device {
         range: Range<usize>,
     ) -> io::Result<Segment> {
         assert!(range.start <= range.end && range.end <= buffer.len());
-        let region = buffer.registration(&self.registrar, |memory| Region::new(self, memory))?;
+        let region = buffer.registration(&self.registrar, |memory| match buffer.device() {
+            None => Region::new(self, memory),
+            Some(_) => {
+                Err(io::Error::other("this RDMA device has not registered the GPU's memory"))
+            }
+        })?;
         Ok(region.segment(buffer.address() + range.start, range.len()))
     }
 }
