@@ -5,7 +5,6 @@ use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use futures::executor::block_on;
@@ -15,8 +14,6 @@ use crate::config;
 use crate::text::printable;
 
 const READ_BYTES: usize = 1 << 20;
-/// If this passes, the session is left to expire.
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Location {
@@ -71,13 +68,9 @@ impl<'a> Remotes<'a> {
         }
         let cluster = match &self.cluster {
             Some(cluster) => cluster,
-            None => self.cluster.insert(self.config.client()?.connect()?),
+            None => self.cluster.insert(block_on(self.config.client()?.connect())?),
         };
-        let caller = Caller {
-            uid: rustix::process::geteuid().as_raw(),
-            gid: rustix::process::getegid().as_raw(),
-            groups: rustix::process::getgroups()?.into_iter().map(|gid| gid.as_raw()).collect(),
-        };
+        let caller = sluicefs_client::this_process();
         let remote =
             Arc::new(Remote { filesystem: block_on(Filesystem::open(cluster, name))?, caller });
         self.open.push((name.into(), remote.clone()));
@@ -113,18 +106,7 @@ impl Remote {
 
 impl Drop for Remote {
     fn drop(&mut self) {
-        close(&self.filesystem);
-    }
-}
-
-/// Saves what is unsaved and ends the session, if the cluster answers soon.
-pub fn close(filesystem: &Filesystem) {
-    match block_on(filesystem.cluster().environment().within(CLOSE_TIMEOUT, filesystem.close())) {
-        Some(Ok(())) => {}
-        Some(Err(error)) => tracing::error!("{error}"),
-        None => {
-            tracing::warn!("the cluster does not answer; writes that were not synced may be lost")
-        }
+        block_on(self.filesystem.leave());
     }
 }
 

@@ -11,7 +11,9 @@ use std::process::ExitCode;
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
-use crate::commands::{bench, cat, cp, dev, device, fs, ls, mount, node, status, target, volume};
+use crate::commands::{
+    bench, cat, cp, dev, device, fs, gpu_check, ls, mount, node, status, target, volume,
+};
 
 const USAGE_STATUS: u8 = 2;
 
@@ -46,6 +48,8 @@ enum Command {
     /// Measure speed
     #[command(subcommand)]
     Bench(bench::Command),
+    /// Say which path reads into this host's GPUs take, and verify one on each
+    GpuCheck(gpu_check::Args),
     /// List this machine's NVMe drives, and bind them to the userspace driver
     #[command(subcommand)]
     Device(device::Command),
@@ -77,6 +81,7 @@ fn main() -> ExitCode {
         Command::Volume(command) => volume::run(command, &config),
         Command::Target(args) => target::run(args),
         Command::Bench(command) => bench::run(&command, &config),
+        Command::GpuCheck(args) => gpu_check::run(&args, &config),
         Command::Device(command) => device::run(command),
         Command::Cp(args) => cp::run(&args, &config),
         Command::Ls(args) => ls::run(&args, &config),

@@ -8,19 +8,20 @@ use std::time::Duration;
 
 use event_listener::Event;
 use futures::future::{Either, select};
-use parking_lot::Mutex;
-use sluicefs_fabric::DeviceAddress;
+use sluicefs_fabric::transport::check_rdma;
+use sluicefs_fabric::{DeviceAddress, TransportChoice};
 use sluicefs_proto::id::{DeviceId, GroupId};
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{
     self, Caller, Code, CreateFilesystem, Failure, GetCluster, GetSummary, Query, Summary, query,
 };
-use sluicefs_proto::nvme::Port;
+use sluicefs_proto::nvme::{Port, Transport};
 use sluicefs_proto::shard::MAX_SHARD_BYTES;
 
 use crate::environment::{Environment, LinkError, Retry};
 use crate::error::{Error, Result};
+use crate::lock::Mutex;
 use crate::options::{Access, Options};
 use crate::runtime;
 
@@ -50,6 +51,7 @@ struct Map {
     fetched: Option<Duration>,
     targets: BTreeMap<DeviceId, SocketAddr>,
     voters: BTreeMap<GroupId, Vec<SocketAddr>>,
+    rdma_ports: Vec<Port>,
 }
 
 impl Cluster {
@@ -75,6 +77,28 @@ impl Cluster {
             leader_found,
             map,
         })))
+    }
+
+    /// A client on the same connections whose calls give up sooner.
+    pub(crate) fn with_timeout(&self, timeout: Duration) -> Self {
+        let options =
+            Options { timeout: timeout.min(self.options().timeout), ..self.options().clone() };
+        let shorter = Self::new(self.environment().share(), self.0.seeds.clone(), options);
+        shorter.expect("these settings have been checked")
+    }
+
+    /// Why no data will come over RDMA, going by the cluster's last description.
+    pub fn check_rdma(&self) -> std::result::Result<(), String> {
+        let (choice, map) = (self.options().transport, Arc::clone(&self.0.map.lock()));
+        if choice == TransportChoice::Tcp {
+            return Err("the client's config has `transport = \"tcp\"`; remove that".into());
+        }
+        check_rdma().map_err(|why| why.to_string())?;
+        if map.rdma_ports.iter().any(|&port| choice.allows(port).unwrap_or(false)) {
+            Ok(())
+        } else {
+            Err("no node serves RDMA; give each a `fabric` address on an RDMA device".into())
+        }
     }
 
     /// What it runs on.
@@ -105,6 +129,7 @@ impl Cluster {
                 if !ports.is_empty() {
                     self.environment().shards.route(target, &ports);
                 }
+                map.rdma_ports.extend(ports.iter().filter(|it| it.transport == Transport::Rdma));
                 map.targets.extend(node.devices.iter().map(|device| (DeviceId(device.id), target)));
             }
         }

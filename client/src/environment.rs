@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::{BoxFuture, Either, select};
-use parking_lot::Mutex;
 use sluicefs_fabric::{DeviceAddress, ShardOp, ShardOutput};
 use sluicefs_proto::id::GroupId;
 use sluicefs_proto::message::Failure;
@@ -15,6 +14,8 @@ use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::nvme::Port;
 use sluicefs_proto::shard::ShardError;
 use sluicefs_proto::ticket::SignedTicket;
+
+use crate::lock::Mutex;
 
 /// Why a request got no answer.
 #[derive(Clone, Debug)]
@@ -43,6 +44,10 @@ pub trait Shards: Send + Sync {
 
     /// Names all the ports of the node at `target`, for an environment that has several paths.
     fn route(&self, _target: SocketAddr, _ports: &[Port]) {}
+
+    /// Takes back the caller's memory from commands whose futures have been dropped, however slow
+    /// their targets are.
+    fn withdraw(&self) {}
 
     /// Starts one command. The future always ends, with `Unreachable` if the target stalls.
     fn submit(
@@ -87,6 +92,10 @@ impl Environment {
         seed: u64,
     ) -> Self {
         Self { metadata, shards, clock, random: Mutex::new(fastrand::Rng::with_seed(seed)) }
+    }
+
+    pub(crate) fn share(&self) -> Self {
+        Self::new(self.metadata.clone(), self.shards.clone(), self.clock.clone(), self.random())
     }
 
     pub(crate) fn random(&self) -> u64 {

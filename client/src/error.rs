@@ -1,5 +1,6 @@
 //! What a call can fail with. Each error has its cause and its errno.
 
+use std::fmt::Display;
 use std::io;
 use std::time::Duration;
 
@@ -61,9 +62,37 @@ pub enum Error {
     /// The client can't be set up.
     #[error("{0}")]
     Setup(String),
+    /// The caller stopped the call. Part of it may have happened.
+    #[error("the call was cancelled")]
+    Cancelled,
+    /// The handle has been closed, or never was one.
+    #[error("the handle is closed")]
+    Closed,
+    /// Something is wrong on this host: a file, a buffer or a GPU.
+    #[error("{message}")]
+    Local {
+        /// As a system call would have it.
+        errno: i32,
+        /// The cause, and what to do.
+        message: String,
+    },
 }
 
 impl Error {
+    /// An error of this host's.
+    pub fn local(errno: i32, message: impl Display) -> Self {
+        Self::Local { errno, message: message.to_string() }
+    }
+
+    pub(crate) fn of_system(what: impl Display, cause: &io::Error) -> Self {
+        Self::local(cause.raw_os_error().unwrap_or(libc::EIO), format_args!("{what}: {cause}"))
+    }
+
+    /// What a library call should fail with. Unlike a mount's callers, a library's expect timeouts.
+    pub fn library_errno(&self) -> i32 {
+        if matches!(self, Self::NoAnswer { .. }) { libc::ETIMEDOUT } else { self.errno() }
+    }
+
     /// The code, if the cluster refused the call.
     pub fn code(&self) -> Option<Code> {
         match self {
@@ -77,7 +106,9 @@ impl Error {
         match self {
             Self::Refused(failure) => errno(failure.code()),
             Self::NoSpace => libc::ENOSPC,
-            Self::WrongAccess => libc::EBADF,
+            Self::WrongAccess | Self::Closed => libc::EBADF,
+            Self::Cancelled => libc::ECANCELED,
+            Self::Local { errno, .. } => *errno,
             Self::TooManyOpen => libc::ENFILE,
             Self::LinkLoop => libc::ELOOP,
             Self::Setup(_) => libc::EINVAL,
@@ -123,6 +154,12 @@ impl From<Failure> for Error {
             Code::SessionExpired => Self::SessionLost,
             _ => Self::Refused(failure),
         }
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::new(Self::from_raw_os_error(error.library_errno()).kind(), error)
     }
 }
 

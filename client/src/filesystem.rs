@@ -1,10 +1,10 @@
 //! One filesystem: its names and attributes, and the session that changes them.
 
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::join_all;
-use parking_lot::Mutex;
 use sluicefs_fabric::BufferPool;
 use sluicefs_proto::id::{FilesystemId, GroupId, InodeId};
 use sluicefs_proto::limits::MAX_LISTING_ENTRIES;
@@ -18,6 +18,7 @@ use sluicefs_proto::message::{
 use crate::cluster::Cluster;
 use crate::error::{Error, Result, malformed};
 use crate::file::{BlockCache, File, Held, Losses, OpenOptions, OpenTable, WriteMemory};
+use crate::lock::Mutex;
 use crate::session::{RENEW_INTERVAL, Session};
 use crate::stripe::StripeIo;
 
@@ -172,6 +173,22 @@ impl Filesystem {
             Err(error) => return Err(error),
         }
         open.iter().try_for_each(|file| file.check_saved())
+    }
+
+    /// [Closes](Self::close) it for a process that is ending. If the cluster does not answer soon,
+    /// the session is left to expire.
+    pub async fn leave(&self) {
+        let has_writes = self.0.files.all().iter().any(|file| file.has_unsaved_writes());
+        let limit = Duration::from_secs(if has_writes { 10 } else { 1 });
+        match self.0.cluster.environment().within(limit, self.close()).await {
+            Some(Err(error)) => tracing::error!("{error}"),
+            None if has_writes => {
+                tracing::warn!(
+                    "the cluster does not answer; writes that were not synced may be lost"
+                )
+            }
+            _ => {}
+        }
     }
 
     /// The cluster that it is in.

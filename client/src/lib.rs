@@ -1,5 +1,8 @@
 //! The SluiceFS client: POSIX-like calls on a filesystem, with no mount and no tokio.
 //!
+//! Programs start at [`library`], whose calls block, take paths, survive `fork` and read into host
+//! or GPU memory. The rest of this crate is the `async` core beneath it and the mount.
+//!
 //! [`Cluster`] finds each group's leader, and [`Filesystem`] holds a session with one of them.
 //! A write to a [`File`] is copied into the open stripe's chunk. Each full chunk is put to all the
 //! devices of a set at once; at a sync, a close, or after a second, the stripe is committed through
@@ -12,10 +15,16 @@
 //! harms nothing, though a change that was under way may still happen.
 
 mod cluster;
+pub mod config;
 mod environment;
 mod error;
 mod file;
 mod filesystem;
+mod fork;
+mod gpu;
+pub mod library;
+mod lock;
+mod mounts;
 mod options;
 mod path;
 mod runtime;
@@ -34,5 +43,7 @@ pub use self::environment::{Clock, Environment, LinkError, Metadata, Shards};
 pub use self::error::{Error, Result};
 pub use self::file::{Data, File, Held, OpenOptions, Position};
 pub use self::filesystem::{Filesystem, Space};
+pub use self::mounts::{MountIdentity, Mounted};
 pub use self::options::{Access, Credential, Options};
+pub use self::path::this_process;
 pub use self::stripe::{Placement, StripeIo};

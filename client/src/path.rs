@@ -17,6 +17,16 @@ fn steps(path: &[u8]) -> impl Iterator<Item = Vec<u8>> {
     end.into_iter().chain(names.map(<[u8]>::to_vec))
 }
 
+/// The user and groups that this process has now.
+pub fn this_process() -> Caller {
+    let groups = rustix::process::getgroups().unwrap_or_default();
+    Caller {
+        uid: rustix::process::geteuid().as_raw(),
+        gid: rustix::process::getegid().as_raw(),
+        groups: groups.into_iter().map(|gid| gid.as_raw()).collect(),
+    }
+}
+
 impl Filesystem {
     /// What `path` names, from the filesystem's root. Symbolic links are followed, but the last
     /// name's only if `follow`; an absolute target starts from the filesystem's root too.
@@ -24,20 +34,23 @@ impl Filesystem {
         if path.len() > MAX_PATH_BYTES {
             return Err(Code::NameTooLong.into());
         }
-        let root = self.stat(InodeId::ROOT).await?;
-        let (mut here, mut followed) = (root.clone(), 0);
+        // `None` is the root, whose attributes are seldom needed.
+        let (mut here, mut followed) = (None::<Inode>, 0);
         let mut remaining: Vec<Vec<u8>> = steps(path).collect();
         while let Some(name) = remaining.pop() {
-            if !here.is_directory() {
+            if here.as_ref().is_some_and(|here| !here.is_directory()) {
                 return Err(Code::NotDirectory.into());
             }
+            let (id, parent) = here.as_ref().map_or((InodeId::ROOT, InodeId::ROOT), |here| {
+                (InodeId(here.id), InodeId(here.parent))
+            });
             let next = match name.as_slice() {
                 b"." => continue,
-                b".." => self.stat(InodeId(here.parent)).await?,
-                name => self.lookup(caller, InodeId(here.id), name).await?,
+                b".." => self.stat(parent).await?,
+                name => self.lookup(caller, id, name).await?,
             };
             if !next.is_symlink() || remaining.is_empty() && !follow {
-                here = next;
+                here = Some(next);
                 continue;
             }
             followed += 1;
@@ -45,10 +58,13 @@ impl Filesystem {
                 return Err(Error::LinkLoop);
             }
             if next.target.starts_with(b"/") {
-                here = root.clone();
+                here = None;
             }
             remaining.extend(steps(&next.target));
         }
-        Ok(here)
+        match here {
+            Some(found) => Ok(found),
+            None => self.stat(InodeId::ROOT).await,
+        }
     }
 }

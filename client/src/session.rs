@@ -5,7 +5,6 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use sluicefs_proto::id::{GroupId, InodeId, StripeId};
 use sluicefs_proto::limits::{INODE_RANGE, SESSION_TERM, STRIPE_RANGE, TICKET_TERM};
 use sluicefs_proto::message::operation::Kind;
@@ -19,6 +18,7 @@ use sluicefs_proto::ticket::SignedTicket;
 use crate::cluster::Cluster;
 use crate::error::{Result, malformed};
 use crate::file::OpenTable;
+use crate::lock::Mutex;
 
 /// Deleted files' space comes back only after every session's next renewal.
 pub const RENEW_INTERVAL: Duration = Duration::from_secs(1);

@@ -26,14 +26,13 @@ use fuser::{Config, MountOption, Session, SessionACL};
 use rustix::fs::FsWord;
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
-use sluicefs_client::Filesystem;
+use sluicefs_client::{Filesystem, MountIdentity};
 
 use self::operations::Operations;
 
 const DEVICE: &str = "/dev/fuse";
 const HELPERS: [&str; 2] = ["fusermount3", "fusermount"];
-/// A mount's type in `/proc/mounts` is `fuse.` and this.
-const SUBTYPE: &str = "sluicefs";
+const SUBTYPE: &str = MountIdentity::SUBTYPE;
 
 /// Why there is no mount.
 #[derive(Debug, thiserror::Error)]
@@ -69,16 +68,20 @@ fn is_root() -> bool {
 }
 
 impl Mount {
-    /// Mounts `filesystem`, shown as `name`. Root's mount serves every user, and anyone else's
+    /// Mounts `filesystem`. Root's mount serves every user, and anyone else's
     /// serves that user alone.
-    pub fn new(filesystem: Filesystem, name: &str, path: &Path) -> Result<Self, Error> {
+    pub fn new(
+        filesystem: Filesystem,
+        identity: &MountIdentity,
+        path: &Path,
+    ) -> Result<Self, Error> {
         check_available()?;
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let mut config = Config::default();
         config.acl = if is_root() { SessionACL::All } else { SessionACL::Owner };
         config.n_threads = Some(cores.clamp(2, 16));
         config.mount_options = vec![
-            MountOption::FSName(name.into()),
+            MountOption::FSName(identity.filesystem.clone()),
             MountOption::Subtype(SUBTYPE.into()),
             MountOption::DefaultPermissions,
             MountOption::NoAtime,
@@ -94,7 +97,7 @@ impl Mount {
             cause: error.to_string().split_whitespace().collect::<Vec<_>>().join(" "),
         };
         let (invalidator, orders) = invalidation::channel();
-        let operations = Operations::new(filesystem, invalidator);
+        let operations = Operations::new(filesystem, identity.encode(), invalidator);
         let session = Session::new(operations, path, &config).map_err(refused)?;
         orders.carry_out(session.notifier()).map_err(refused)?;
         Ok(Self(session))

@@ -9,13 +9,15 @@ use std::time::{Duration, SystemTime};
 
 use fuser::{
     BsdFileFlags, Errno, FileHandle, FileType, FopenFlags, Generation, INodeNo, InitFlags,
-    KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
-    ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, Request, RequestId,
-    TimeOrNow, WriteFlags,
+    IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate,
+    ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs,
+    ReplyWrite, Request, RequestId, TimeOrNow, WriteFlags,
 };
 use futures::future::OptionFuture;
 use parking_lot::Mutex;
-use sluicefs_client::{Error, Filesystem, Inode, InodeId, Listing, Position, SetAttributes};
+use sluicefs_client::{
+    Error, Filesystem, Inode, InodeId, Listing, MountIdentity, Position, SetAttributes,
+};
 use sluicefs_proto::limits::MAX_NAME_BYTES;
 use sluicefs_proto::message::Code;
 
@@ -38,6 +40,7 @@ const STATFS_FREE_FILES: u64 = 1 << 32;
 
 pub struct Operations {
     filesystem: Filesystem,
+    identity: Vec<u8>,
     dispatcher: Dispatcher,
     handles: Arc<Mutex<Handles>>,
     invalidator: Invalidator,
@@ -100,11 +103,12 @@ fn send_listing(mut reply: ReplyDirectory, listing: &Listing, offset: u64, end: 
 }
 
 impl Operations {
-    pub fn new(filesystem: Filesystem, invalidator: Invalidator) -> Self {
+    pub fn new(filesystem: Filesystem, identity: Vec<u8>, invalidator: Invalidator) -> Self {
         let dispatcher = Dispatcher::new(Arc::clone(&filesystem.cluster().environment().clock));
         let watching = invalidator.clone();
         filesystem.watch_open_files(move |inode| drop(watching.drop_pages(INodeNo(inode.0), 0)));
-        Self { filesystem, dispatcher, handles: Arc::new(Mutex::new(Handles::new())), invalidator }
+        let handles = Arc::new(Mutex::new(Handles::new()));
+        Self { filesystem, identity, dispatcher, handles, invalidator }
     }
 
     /// FLUSH comes for every close of a writable handle, and so makes `close` durable.
@@ -463,6 +467,23 @@ impl fuser::Filesystem for Operations {
     /// A change to a directory is durable before its call returns.
     fn fsyncdir(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
         reply.ok();
+    }
+
+    fn ioctl(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        _: IoctlFlags,
+        command: u32,
+        _: &[u8],
+        _: u32,
+        reply: ReplyIoctl,
+    ) {
+        match command {
+            MountIdentity::IOCTL => reply.ioctl(0, &self.identity),
+            _ => reply.error(Errno::ENOTTY),
+        }
     }
 
     fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {

@@ -6,6 +6,7 @@ pub mod cp;
 pub mod dev;
 pub mod device;
 pub mod fs;
+pub mod gpu_check;
 pub mod ls;
 pub mod mount;
 pub mod node;

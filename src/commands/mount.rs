@@ -8,12 +8,12 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail, ensure};
 use futures::executor::block_on;
 use signal_hook::iterator::Signals;
-use sluicefs_client::Filesystem;
+use sluicefs_client::{Filesystem, MountIdentity};
 use sluicefs_mount::Mount;
 
+use crate::config;
 use crate::process::{self, STOP_SIGNALS, Tether};
 use crate::text::printable;
-use crate::{config, location};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,7 +38,7 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     if args.daemon && !args.detached {
         return start_daemon();
     }
-    let config = config.client()?;
+    let (client, config_path) = (config.client()?, std::path::absolute(config.client_path()?)?);
     sluicefs_mount::check_available()?;
     let path = mount_point(&args.path)?;
     let log = args.log.as_deref().or(args.detached.then_some(Path::new("/dev/null")));
@@ -50,19 +50,26 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     args.tether.tie()?;
     process::raise_open_file_limit();
 
-    let filesystem = block_on(Filesystem::open(&config.connect()?, &args.filesystem))?;
-    let served = serve(args, &filesystem, &path, log);
-    location::close(&filesystem);
+    let filesystem = block_on(Filesystem::open(&block_on(client.connect())?, &args.filesystem))?;
+    let identity = MountIdentity::new(&args.filesystem, &client, config_path);
+    let served = serve(args, &filesystem, &identity, &path, log);
+    block_on(filesystem.leave());
     served
 }
 
-fn serve(args: &Args, filesystem: &Filesystem, path: &Path, log: Option<File>) -> Result<()> {
+fn serve(
+    args: &Args,
+    filesystem: &Filesystem,
+    identity: &MountIdentity,
+    path: &Path,
+    log: Option<File>,
+) -> Result<()> {
     let mut signals = Signals::new(STOP_SIGNALS)?;
     if args.detached {
         rustix::process::setsid()?;
         std::env::set_current_dir("/")?;
     }
-    let mount = Mount::new(filesystem.clone(), &args.filesystem, path)?;
+    let mount = Mount::new(filesystem.clone(), identity, path)?;
     log.as_ref().map(rustix::stdio::dup2_stderr).transpose()?;
     process::start_logging()?;
     let unmounted = signals.handle();

@@ -1,26 +1,23 @@
-//! Config files: TOML, as people type and save it. A fault is one line that names its place.
+//! The `--config` flag, and the config files that only commands read or write.
 
 mod access;
-mod client;
 mod node;
-mod values;
 
 use std::fs;
-use std::io::{Read, Write};
+use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
+pub use sluicefs_client::config::{
+    Address, ClientConfig, ClusterId, Interval, Size, TransportMode, VARIABLE,
+};
+use sluicefs_client::config::{load, read_text};
 
 pub use self::access::AccessFlags;
-pub use self::client::ClientConfig;
-pub use self::node::{NodeConfig, PollMode, TransportMode};
-pub use self::values::{Address, ClusterId, Interval, Size};
+pub use self::node::{NodeConfig, PollMode};
 
-pub const VARIABLE: &str = "SLUICEFS_CONFIG";
-const MAX_FILE_BYTES: u64 = 1 << 20;
 const MIN_SECRET_BYTES: usize = 32;
 
 #[derive(clap::Args)]
@@ -35,30 +32,19 @@ impl Flag {
         self.config.is_some()
     }
 
-    pub fn client(&self) -> Result<ClientConfig> {
-        let path = self.config.as_ref().with_context(|| {
+    pub fn client_path(&self) -> Result<&Path> {
+        self.config.as_deref().with_context(|| {
             format!("no cluster is named; pass --config FILE or set {VARIABLE} to a client.toml")
-        })?;
-        ClientConfig::load(path)
+        })
+    }
+
+    pub fn client(&self) -> Result<ClientConfig> {
+        Ok(ClientConfig::load(self.client_path()?)?)
     }
 
     pub fn node(&self) -> Result<NodeConfig> {
         NodeConfig::load(self.config.as_ref().context("a node needs --config FILE, its node.toml")?)
     }
-}
-
-/// Reads a small text file in UTF-8 or, with a byte order mark, UTF-16.
-fn read_text(path: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    let read =
-        fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
-    read.with_context(|| format!("can't read {}", path.display()))?;
-    ensure!(
-        bytes.len() as u64 <= MAX_FILE_BYTES,
-        "{} is over 1 MiB; name the right file",
-        path.display()
-    );
-    decode(&bytes).with_context(|| format!("{} is not text; save it as UTF-8", path.display()))
 }
 
 /// The text of a file, without the white space around it.
@@ -70,56 +56,6 @@ pub fn read_secret(path: &Path) -> Result<Vec<u8>> {
         path.display()
     );
     Ok(secret)
-}
-
-fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes)?,
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.to_vec()).ok()?,
-    };
-    Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
-}
-
-fn load<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    parse(&read_text(path)?).map_err(|fault| anyhow!("{}{fault}", path.display()))
-}
-
-/// A fault starts with a colon, to follow the file's name. It never quotes a line, which could hold
-/// a secret.
-fn parse<T: DeserializeOwned>(text: &str) -> std::result::Result<T, String> {
-    toml::from_str(text).map_err(|error| {
-        let message = error.message().trim();
-        if let Some(key) = message.strip_prefix("missing field ") {
-            return format!(": {key} is missing; add it");
-        }
-        let start = error.span().map_or(0, |span| span.start);
-        let number = text.bytes().take(start).filter(|&byte| byte == b'\n').count();
-        let line = text.lines().nth(number).unwrap_or_default();
-        let fault = match (message.strip_prefix("unknown field "), line.split_once('=')) {
-            (Some(keys), _) => unknown_key(keys),
-            (None, Some((key, _))) if !key.contains(['"', '/', '+']) && key.len() < 32 => {
-                format!("`{}`: {message}", key.trim())
-            }
-            (None, _) => message.into(),
-        };
-        format!(":{}: {fault}", number + 1)
-    })
-}
-
-/// `keys` is the rest of serde's message: the unknown key and then the known ones, in backticks.
-fn unknown_key(keys: &str) -> String {
-    let mut quoted = keys.split('`').skip(1).step_by(2);
-    let key = quoted.next().unwrap_or_default();
-    let known: Vec<&str> = quoted.collect();
-    let distance = |other: &&&str| strsim::damerau_levenshtein(&key.to_lowercase(), other);
-    match known.iter().min_by_key(distance).filter(|nearest| distance(nearest) <= 2) {
-        Some(nearest) => format!("unknown key `{key}`; did you mean `{nearest}`?"),
-        None => format!("unknown key `{key}`; the keys are {}", known.join(", ")),
-    }
 }
 
 /// Replaces a file, whole and durably, with one that only its owner can read.
@@ -138,58 +74,4 @@ pub fn write_private(path: &Path, text: &str) -> Result<()> {
 
 pub fn save(path: &Path, config: &impl Serialize) -> Result<()> {
     write_private(path, &toml::to_string(config)?)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const CLIENT: &str =
-        "nodes = [\"127.0.0.1:7000\"]\ntoken = \"secret\"\nca = \"x\"\nmemory = \"1 GiB\"\n";
-
-    fn fault(text: &str) -> String {
-        parse::<ClientConfig>(text).err().unwrap()
-    }
-
-    #[test]
-    fn byte_order_marks_utf16_and_other_line_ends_read_the_same() {
-        let windows = format!("\u{feff}{}", CLIENT.replace('\n', "\r\n"));
-        let units = || windows.encode_utf16();
-        for bytes in [
-            windows.clone().into_bytes(),
-            CLIENT.replace('\n', "\r").into_bytes(),
-            units().flat_map(u16::to_le_bytes).collect(),
-            units().flat_map(u16::to_be_bytes).collect(),
-        ] {
-            assert_eq!(decode(&bytes).unwrap(), CLIENT);
-        }
-        assert_eq!(parse::<ClientConfig>(CLIENT).unwrap().memory, Some(Size(1 << 30)));
-    }
-
-    #[test]
-    fn a_fault_names_its_line_its_key_and_the_fix() {
-        assert_eq!(
-            fault(&CLIENT.replace("token", "Tokne")),
-            ":2: unknown key `Tokne`; did you mean `token`?"
-        );
-        assert!(
-            fault(&CLIENT.replace("memory", "colour"))
-                .starts_with(":4: unknown key `colour`; the keys are nodes,")
-        );
-        assert_eq!(fault("nodes = []\nca = \"x\""), ": `token` is missing; add it");
-        assert!(
-            fault(&CLIENT.replace("1 GiB", "lots"))
-                .starts_with(":4: `memory`: \"lots\" is no size; write")
-        );
-        assert!(
-            fault(&CLIENT.replace(":7000", ""))
-                .starts_with(":1: `nodes`: \"127.0.0.1\" is no address")
-        );
-    }
-
-    #[test]
-    fn a_broken_line_does_not_show_its_secret() {
-        let fault = fault(&CLIENT.replace("\"secret\"", "\"secret"));
-        assert!(fault.starts_with(":2: `token`") && !fault.contains("secret"), "{fault}");
-    }
 }

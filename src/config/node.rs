@@ -10,9 +10,9 @@ use sluicefs_meta::Credentials;
 use sluicefs_proto::id::NodeId;
 use sluicefs_proto::ticket::TicketKey;
 use sluicefs_proto::tls::Identity;
-use sluicefs_target::{Poll, TargetConfig, TransportChoice};
+use sluicefs_target::{Poll, TargetConfig};
 
-use super::{Address, ClusterId, Interval, Size, read_secret, read_text};
+use super::{Address, ClusterId, Interval, Size, TransportMode, read_secret, read_text};
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -58,24 +58,6 @@ impl From<PollMode> for Poll {
         match mode {
             PollMode::Adaptive => Self::Adaptive,
             PollMode::Always => Self::Always,
-        }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum TransportMode {
-    Auto,
-    Rdma,
-    Tcp,
-}
-
-impl From<TransportMode> for TransportChoice {
-    fn from(mode: TransportMode) -> Self {
-        match mode {
-            TransportMode::Auto => Self::Auto,
-            TransportMode::Rdma => Self::Rdma,
-            TransportMode::Tcp => Self::Tcp,
         }
     }
 }

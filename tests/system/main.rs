@@ -7,6 +7,7 @@ mod capture;
 mod coherence;
 mod copies;
 mod crashes;
+mod library;
 mod lifecycle;
 mod machine;
 mod ports;

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use futures::channel::oneshot;
 use futures::future::Shared;
-use parking_lot::Mutex;
 use sluicefs_fabric::{Buffer, BufferPool};
 use sluicefs_proto::id::StripeId;
 
+use crate::lock::Mutex;
 use crate::stripe::Span;
 
 /// Cancelled if the block could not be read.

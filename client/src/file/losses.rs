@@ -5,10 +5,10 @@
 
 use std::collections::VecDeque;
 
-use parking_lot::Mutex;
 use sluicefs_proto::id::InodeId;
 
 use crate::error::Error;
+use crate::lock::Mutex;
 
 /// Beyond this many files, the oldest loss is forgotten.
 const MAX_LOSSES: usize = 4096;

@@ -6,25 +6,28 @@ mod map;
 mod open_table;
 mod read;
 mod read_ahead;
+mod read_into;
 mod write;
 mod write_memory;
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use sluicefs_proto::id::InodeId;
 use sluicefs_proto::message::{Caller, Code, FileMap, Inode, Open, mode, query};
 
 pub use self::block_cache::BlockCache;
 pub use self::losses::Losses;
+pub use self::map::BLOCK_BYTES;
 use self::open_table::OpenInode;
 pub use self::open_table::OpenTable;
 pub use self::read::Data;
 use self::read_ahead::Stream;
+pub use self::read_into::{Destination, Source};
 pub use self::write::Position;
 pub use self::write_memory::WriteMemory;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::filesystem::Client;
+use crate::lock::Mutex;
 
 /// How to open a file.
 #[derive(Clone, Copy, Debug, Default)]
@@ -49,6 +52,21 @@ impl OpenOptions {
     pub const OVERWRITE: Self = Self { read: false, write: true, truncate: true, ..Self::READ };
     /// For reading and writing, as it is.
     pub const UPDATE: Self = Self { write: true, ..Self::READ };
+
+    /// From the flags of `open(2)`. It refuses those that it could not honour.
+    pub fn from_flags(flags: i32) -> Result<Self> {
+        use libc::{O_ACCMODE, O_CLOEXEC, O_CREAT, O_DIRECT, O_EXCL, O_NOATIME, O_TRUNC};
+        let known = O_ACCMODE | O_CREAT | O_EXCL | O_TRUNC | O_CLOEXEC | O_DIRECT | O_NOATIME;
+        let (access, has) = (flags & O_ACCMODE, |flag| flags & flag != 0);
+        if has(!known) || access == O_ACCMODE {
+            return Err(Error::local(
+                libc::EINVAL,
+                format_args!("can't open with flags {flags:#o}"),
+            ));
+        }
+        let (read, write) = (access != libc::O_WRONLY, access != libc::O_RDONLY);
+        Ok(Self { read, write, execute: false, truncate: has(O_TRUNC), exclusive: has(O_EXCL) })
+    }
 }
 
 /// An open file. It outlives its name, on whichever client that is removed.

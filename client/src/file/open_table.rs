@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use event_listener::Event;
-use parking_lot::Mutex;
 use sluicefs_proto::id::InodeId;
 use sluicefs_proto::limits::MAX_OPEN_INODES;
 use sluicefs_proto::message::Inode;
@@ -12,6 +11,7 @@ use sluicefs_proto::message::Inode;
 use super::map::{ExtentMap, Watcher};
 use super::write::WriteBehind;
 use crate::error::{Error, Result};
+use crate::lock::Mutex;
 
 #[derive(Default)]
 pub struct OpenTable(Mutex<Table>);

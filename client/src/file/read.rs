@@ -18,7 +18,7 @@ use crate::stripe::Span;
 const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// The most that one [`File::read`] returns.
 const MAX_READ_BYTES: usize = 16 << 20;
-const PARALLEL_PIECES: usize = 32;
+pub(super) const PARALLEL_PIECES: usize = 32;
 
 /// The bytes of one read, still in the buffers that they arrived in.
 #[derive(Debug, Default)]
@@ -73,7 +73,7 @@ impl Data {
     }
 }
 
-fn distance(from: u64, to: u64) -> usize {
+pub(super) fn distance(from: u64, to: u64) -> usize {
     usize::try_from(to - from).expect("both lie within one read")
 }
 
@@ -86,9 +86,24 @@ impl File {
         let range = offset..offset.saturating_add(length.min(MAX_READ_BYTES) as u64);
         self.catch_up(&range).await?;
         let sequential = self.stream.lock().advance(&range);
+        self.persevere(offset, || self.read_range(range.clone(), sequential)).await
+    }
+
+    async fn refresh(&self) -> Result<()> {
+        let asked = self.client.cluster.environment().clock.now();
+        let inode = self.client.get_inode(self.id()).await?;
+        self.inode.state.lock().map.confirm(&inode, asked);
+        Ok(())
+    }
+
+    /// Tries a read at `offset` for as long as that could help.
+    pub(super) async fn persevere<T, F>(&self, offset: u64, attempt: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
         let (mut retry, mut last_version) = (self.client.cluster.retry(), None);
         loop {
-            let error = match self.read_range(range.clone(), sequential).await {
+            let error = match attempt().await {
                 Err(error @ Error::NotRead { .. }) => error,
                 result => return result,
             };
@@ -105,7 +120,7 @@ impl File {
     }
 
     /// Makes the map include this client's writes to `range`, and other clients' recent commits.
-    async fn catch_up(&self, range: &Range<u64>) -> Result<()> {
+    pub(super) async fn catch_up(&self, range: &Range<u64>) -> Result<()> {
         let now = self.client.cluster.environment().clock.now();
         let (dirty, doubtful) = {
             let state = self.inode.state.lock();
@@ -116,8 +131,7 @@ impl File {
         if dirty {
             self.inode.settle().await;
         } else if doubtful {
-            let inode = self.client.get_inode(self.id()).await?;
-            self.inode.state.lock().map.confirm(&inode, now);
+            self.refresh().await?;
         }
         // The old bytes of a range whose write was lost would be wrong ones.
         self.check_saved()
@@ -131,7 +145,12 @@ impl File {
         if page.range.contains(&offset) { Ok(page) } else { Err(malformed("extent map")) }
     }
 
-    async fn read_range(&self, range: Range<u64>, sequential: bool) -> Result<Data> {
+    /// The stored parts of `range`, and where it or the file ends.
+    pub(super) async fn plan(
+        &self,
+        range: Range<u64>,
+        sequential: bool,
+    ) -> Result<(Vec<Piece>, u64)> {
         let (mut pieces, mut at) = (Vec::new(), range.start);
         while at < range.end {
             let cached = self.inode.state.lock().map.page(at);
@@ -150,9 +169,14 @@ impl File {
                 break;
             }
         }
+        Ok((pieces, at))
+    }
+
+    async fn read_range(&self, range: Range<u64>, sequential: bool) -> Result<Data> {
+        let (pieces, end) = self.plan(range.clone(), sequential).await?;
         let reads = stream::iter(pieces).map(|piece| self.read_piece(range.start, piece));
         let segments = reads.buffered(PARALLEL_PIECES).try_collect().await?;
-        Ok(Data { len: distance(range.start, at), segments })
+        Ok(Data { len: distance(range.start, end), segments })
     }
 
     fn read_ahead(&self, page: &Page, wanted_now: &[Piece]) {

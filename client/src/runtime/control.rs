@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, Write};
 use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -107,6 +108,10 @@ impl Control {
         let mut link = Link { token, socket, tls, received, waiting, last_id: 0, heard: now };
         link.queue(Kind::Hello(self.dialer.hello.clone()));
         Ok(link)
+    }
+
+    pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        self.links.values().map(|link| link.socket.as_raw_fd()).chain([self.registry.as_raw_fd()])
     }
 
     pub fn handle_event(&mut self, now: Instant, token: Token) {

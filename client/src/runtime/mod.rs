@@ -1,4 +1,4 @@
-//! The real environment: the client's own I/O threads, with nothing process-wide.
+//! The real environment: the client's own I/O threads. A forked child has none of them.
 //!
 //! Each thread polls its own fabric connections and runs tasks from a shared executor. The first
 //! also has the control connections and the timers. They end when the environment is dropped.
@@ -17,6 +17,7 @@ use futures::FutureExt;
 use futures::channel::oneshot;
 use futures::future::BoxFuture;
 use sluicefs_fabric::{DeviceAddress, HostOptions, ShardOp, ShardOutput};
+use sluicefs_proto::checksum::crc32c;
 use sluicefs_proto::id::GroupId;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
@@ -29,6 +30,7 @@ use self::thread::{Job, Mailbox};
 use self::timers::Timers;
 use crate::environment::{Clock, Environment, LinkError, Metadata, Shards};
 use crate::error::Error;
+use crate::fork::between_forks;
 use crate::options::{Access, Options};
 
 struct Runtime {
@@ -41,6 +43,14 @@ struct Runtime {
 }
 
 pub fn start(access: &Access, options: &Options) -> Result<Environment, Error> {
+    // Libraries set themselves up on first use, under locks that a child must not inherit.
+    between_forks(|| {
+        std::hint::black_box(crc32c(&[0]));
+        start_threads(access, options)
+    })
+}
+
+fn start_threads(access: &Access, options: &Options) -> Result<Environment, Error> {
     let failed = |error: std::io::Error| Error::Setup(format!("can't start the client: {error}"));
     let dialer = Dialer::new(access).map_err(|error| Error::Setup(error.to_string()))?;
     let executor = Arc::new(Executor::new());
@@ -95,6 +105,10 @@ impl Shards for Runtime {
 
     fn route(&self, target: SocketAddr, ports: &[Port]) {
         self.mailboxes.iter().for_each(|mailbox| mailbox.post(Job::Route(target, ports.to_vec())));
+    }
+
+    fn withdraw(&self) {
+        self.mailboxes.iter().for_each(|mailbox| mailbox.post(Job::Withdraw));
     }
 
     fn submit(

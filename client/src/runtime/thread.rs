@@ -2,7 +2,11 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
+use std::process::abort;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::task::{Context, Wake, Waker};
@@ -11,7 +15,9 @@ use std::time::{Duration, Instant};
 use async_executor::Executor;
 use crossbeam::queue::SegQueue;
 use futures::channel::oneshot;
-use mio::{Events, Poll, Token};
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token};
+use rustix::event::{EventfdFlags, eventfd};
 use sluicefs_fabric::{DeviceAddress, Host, HostOptions, ShardOp, ShardOutput};
 use sluicefs_proto::id::GroupId;
 use sluicefs_proto::message::request::Ask;
@@ -21,6 +27,8 @@ use sluicefs_proto::ticket::SignedTicket;
 
 use super::control::{Control, Dialer, Reply};
 use super::timers::Timers;
+use crate::fork::{between_forks, close_in_children};
+use crate::lock::Mutex;
 
 /// Control connections have the tokens below this one, and the fabric those above.
 const WAKE_TOKEN: usize = usize::MAX / 4;
@@ -37,6 +45,7 @@ pub enum Job {
     Submit { to: DeviceAddress, op: ShardOp, reply: ShardReply },
     Present(SignedTicket),
     Route(SocketAddr, Vec<Port>),
+    Withdraw,
     Stop,
 }
 
@@ -44,7 +53,8 @@ pub enum Job {
 pub struct Mailbox {
     jobs: SegQueue<Job>,
     state: AtomicU8,
-    waker: mio::Waker,
+    /// An eventfd that is never read: each write is an edge, and its count can't be used up.
+    waker: OwnedFd,
 }
 
 impl Mailbox {
@@ -62,19 +72,25 @@ impl Wake for Mailbox {
     /// Makes a system call only if the thread is asleep.
     fn wake_by_ref(self: &Arc<Self>) {
         if self.state.swap(WOKEN, Ordering::SeqCst) == SLEEPING {
-            self.waker.wake().expect("an eventfd can be written");
+            rustix::io::write(&self.waker, &1u64.to_ne_bytes()).expect("an eventfd can be written");
         }
     }
+}
+
+/// All that a thread owns descriptors through. It is locked only [`between_forks`].
+struct Sockets {
+    control: Control,
+    host: Host<ShardReply>,
 }
 
 struct IoThread {
     mailbox: Arc<Mailbox>,
     poll: Poll,
-    control: Control,
-    host: Host<ShardReply>,
+    sockets: Arc<Mutex<Sockets>>,
     timers: Option<Arc<Timers>>,
 }
 
+/// Call it [`between_forks`].
 pub fn spawn(
     number: usize,
     executor: Arc<Executor<'static>>,
@@ -83,23 +99,31 @@ pub fn spawn(
     timers: Option<Arc<Timers>>,
 ) -> io::Result<Arc<Mailbox>> {
     let poll = Poll::new()?;
-    let waker = mio::Waker::new(poll.registry(), Token(WAKE_TOKEN))?;
+    let waker = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+    let fixed = [poll.as_raw_fd(), waker.as_raw_fd()];
+    poll.registry().register(&mut SourceFd(&fixed[1]), Token(WAKE_TOKEN), Interest::READABLE)?;
     let mailbox = Arc::new(Mailbox { jobs: SegQueue::new(), state: AtomicU8::new(RUNNING), waker });
-    let thread = IoThread {
-        mailbox: Arc::clone(&mailbox),
+    let sockets = Arc::new(Mutex::new(Sockets {
         control: Control::new(poll.registry().try_clone()?, dialer),
         host: Host::new(poll.registry().try_clone()?, WAKE_TOKEN + 1, options),
-        poll,
-        timers,
-    };
-    std::thread::Builder::new()
-        .name(format!("client-io-{number}"))
-        .spawn(move || thread.run(&executor))?;
+    }));
+    let watched = Arc::downgrade(&sockets);
+    close_in_children(move || {
+        let sockets = watched.upgrade()?;
+        let Sockets { control, host } = &*sockets.lock();
+        Some(control.descriptors().chain(host.descriptors()).chain(fixed).collect())
+    });
+    let mut thread = IoThread { mailbox: Arc::clone(&mailbox), poll, sockets, timers };
+    std::thread::Builder::new().name(format!("client-io-{number}")).spawn(move || {
+        // Without this thread every call would wait for ever, its timeout included.
+        catch_unwind(AssertUnwindSafe(|| thread.run(&executor))).unwrap_or_else(|_| abort());
+        between_forks(|| drop(thread));
+    })?;
     Ok(mailbox)
 }
 
 impl IoThread {
-    fn run(mut self, executor: &Executor) {
+    fn run(&mut self, executor: &Executor) {
         let waker = Waker::from(Arc::clone(&self.mailbox));
         let mut tasks = pin!(executor.run(std::future::pending::<()>()));
         let mut events = Events::with_capacity(EVENTS);
@@ -107,34 +131,10 @@ impl IoThread {
             self.mailbox.state.store(RUNNING, Ordering::SeqCst);
             let _ = tasks.as_mut().poll(&mut Context::from_waker(&waker));
             let now = Instant::now();
-            while let Some(job) = self.mailbox.jobs.pop() {
-                match job {
-                    Job::Call { node, group, ask, reply } => {
-                        self.control.call(now, node, group, ask, reply)
-                    }
-                    Job::Submit { to, op, reply } => self.host.submit(now, to, op, reply),
-                    Job::Present(ticket) => self.host.present(ticket),
-                    Job::Route(target, ports) => self.host.route(target, &ports),
-                    Job::Stop => return,
-                }
-            }
-            let deadline = self.drive(now);
-            self.wait(&mut events, deadline);
-        }
-    }
-
-    /// Returns when it must next be called.
-    fn drive(&mut self, now: Instant) -> Option<Instant> {
-        let timer = self.timers.as_ref().and_then(|timers| timers.fire(now));
-        let deadlines = [timer, self.control.drive(now), self.host.drive(now)];
-        self.complete();
-        deadlines.into_iter().flatten().min()
-    }
-
-    fn complete(&mut self) {
-        while let Some((reply, result)) = self.host.poll_completion() {
-            // The caller may have stopped waiting.
-            drop(reply.send(result));
+            let timer = self.timers.as_ref().and_then(|timers| timers.fire(now));
+            let turn = between_forks(|| self.sockets.lock().turn(now, &events, &self.mailbox));
+            let Continue(deadline) = turn else { return };
+            self.wait(&mut events, deadline.into_iter().chain(timer).min());
         }
     }
 
@@ -144,18 +144,43 @@ impl IoThread {
             state.compare_exchange(RUNNING, SLEEPING, Ordering::SeqCst, Ordering::SeqCst).is_ok();
         let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         match self.poll.poll(events, if idle { timeout } else { Some(Duration::ZERO) }) {
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => events.clear(),
             polled => polled.expect("a valid epoll descriptor can be waited on"),
         }
-        state.store(RUNNING, Ordering::SeqCst);
-        let now = Instant::now();
-        for event in events.iter() {
+    }
+}
+
+impl Sockets {
+    /// Goes on with when it must next be called.
+    fn turn(
+        &mut self,
+        now: Instant,
+        events: &Events,
+        mailbox: &Mailbox,
+    ) -> ControlFlow<(), Option<Instant>> {
+        let Self { control, host } = self;
+        for event in events {
             match event.token().0 {
                 WAKE_TOKEN => {}
-                ..WAKE_TOKEN => self.control.handle_event(now, event.token()),
-                _ => self.host.handle_event(now, event),
+                ..WAKE_TOKEN => control.handle_event(now, event.token()),
+                _ => host.handle_event(now, event),
             }
         }
-        self.complete();
+        while let Some(job) = mailbox.jobs.pop() {
+            match job {
+                Job::Call { node, group, ask, reply } => control.call(now, node, group, ask, reply),
+                Job::Submit { to, op, reply } => host.submit(now, to, op, reply),
+                Job::Present(ticket) => host.present(ticket),
+                Job::Route(target, ports) => host.route(target, &ports),
+                Job::Withdraw => host.withdraw(|reply| !reply.is_canceled()),
+                Job::Stop => return Break(()),
+            }
+        }
+        let deadlines = [control.drive(now), host.drive(now)];
+        while let Some((reply, result)) = host.poll_completion() {
+            // The caller may have stopped waiting.
+            drop(reply.send(result));
+        }
+        Continue(deadlines.into_iter().flatten().min())
     }
 }

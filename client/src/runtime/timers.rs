@@ -7,9 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Instant;
 
-use parking_lot::Mutex;
-
 use super::thread::Mailbox;
+use crate::lock::Mutex;
 
 #[derive(Default)]
 pub struct Timers {

@@ -21,13 +21,20 @@ pub struct Span {
 }
 
 impl StripeIo {
-    /// Tries each copy once. If none serves, the cause is one that could pass, if there was one.
     pub(crate) async fn get(self: &Arc<Self>, span: Span, pool: &BufferPool) -> Result<Buffer> {
+        self.get_into(span, || pool.take(span.length as usize)).await
+    }
+
+    /// Tries each copy once. If none serves, the cause is one that could pass, if there was one.
+    pub(crate) async fn get_into(
+        self: &Arc<Self>,
+        span: Span,
+        buffer: impl Fn() -> Buffer,
+    ) -> Result<Buffer> {
         let shard = self.shard(span.stripe, span.index);
         let mut cause = ShardError::NotFound;
         for device in self.copies(span) {
-            let get =
-                ShardOp::Get { shard, offset: span.offset, into: pool.take(span.length as usize) };
+            let get = ShardOp::Get { shard, offset: span.offset, into: buffer() };
             let error = match self.command(device, get).await {
                 Ok(ShardOutput::Data(buffer)) => return Ok(buffer),
                 Ok(_) => ShardError::Invalid,

@@ -9,7 +9,6 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures::FutureExt;
-use parking_lot::Mutex;
 use sluicefs_fabric::{BufferPool, ShardOp, ShardOutput};
 use sluicefs_proto::id::{DeviceId, FilesystemId, Generation, SetId, StripeId};
 use sluicefs_proto::message::{Protection, Summary};
@@ -18,6 +17,7 @@ use sluicefs_proto::shard::{ShardError, ShardId};
 pub use self::get::Span;
 use crate::cluster::Cluster;
 use crate::error::Result;
+use crate::lock::Mutex;
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(500);
 

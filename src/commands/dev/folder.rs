@@ -97,7 +97,7 @@ impl Folder {
     }
 
     pub fn client(&self) -> Result<ClientConfig> {
-        ClientConfig::load(&self.client_path())
+        Ok(ClientConfig::load(&self.client_path())?)
     }
 
     pub fn node_paths(&self) -> impl Iterator<Item = (u64, PathBuf)> {

@@ -29,6 +29,7 @@ const MAX_SIZE_BYTES: u64 = 1 << 60;
 const MAX_INTERVAL: Duration = Duration::from_secs(365 * 24 * 3600);
 
 impl Size {
+    /// As much of it as an address space could hold.
     pub fn saturating_usize(self) -> usize {
         self.0.try_into().unwrap_or(usize::MAX)
     }

@@ -1,0 +1,102 @@
+//! Reads that land in the caller's memory, with no buffer of ours on the way.
+
+use std::cell::Cell;
+use std::future::ready;
+use std::ops::Range;
+use std::sync::Arc;
+
+use futures::{StreamExt, stream};
+use sluicefs_fabric::Buffer;
+
+use super::File;
+use super::read::{PARALLEL_PIECES, distance};
+use crate::error::{Error, Result};
+use crate::stripe::{Span, StripeIo};
+
+/// A long read is planned, and if need be tried again, this much at a time.
+const WINDOW_BYTES: usize = 256 << 20;
+
+/// Where a read's bytes go. No two calls that are under way overlap.
+pub trait Destination {
+    /// Places the source's bytes at this offset.
+    async fn fill(&self, at: usize, source: Source<'_>) -> Result<()>;
+
+    /// For a hole in the file.
+    async fn zero(&self, range: Range<usize>) -> Result<()>;
+}
+
+/// Up to a block of stored bytes.
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    stripes: &'a Arc<StripeIo>,
+    span: Span,
+}
+
+impl Source<'_> {
+    pub fn len(self) -> usize {
+        self.span.length as usize
+    }
+
+    /// Each copy that is tried gets a new `buffer`, and all have been dropped when this ends.
+    pub async fn get(self, buffer: impl Fn() -> Buffer) -> Result<()> {
+        self.stripes.get_into(self.span, buffer).await.map(drop)
+    }
+}
+
+impl File {
+    /// Returns the count, which is short only at the end of the file. Dropping the future leaves
+    /// lent buffers with the I/O threads.
+    pub(crate) async fn read_into(
+        &self,
+        offset: u64,
+        length: usize,
+        to: &impl Destination,
+    ) -> Result<usize> {
+        if !self.options.read {
+            return Err(Error::WrongAccess);
+        }
+        let mut done = 0;
+        while done < length {
+            let (start, wanted) = (offset + done as u64, WINDOW_BYTES.min(length - done));
+            let range = start..start.saturating_add(wanted as u64);
+            self.catch_up(&range).await?;
+            let count =
+                self.persevere(start, || self.fill_window(offset, range.clone(), to)).await?;
+            done += count;
+            if count < wanted {
+                break;
+            }
+        }
+        Ok(done)
+    }
+
+    async fn fill_window(
+        &self,
+        origin: u64,
+        range: Range<u64>,
+        to: &impl Destination,
+    ) -> Result<usize> {
+        let (pieces, end) = self.plan(range.clone(), false).await?;
+        let stored =
+            pieces.iter().map(|it| it.file_offset..it.file_offset + u64::from(it.span.length));
+        let mut at = range.start;
+        for next in stored.chain(std::iter::once(end..end)) {
+            if at < next.start {
+                to.zero(distance(origin, at)..distance(origin, next.start)).await?;
+            }
+            at = next.end;
+        }
+        // After a failure, the gets under way must end before another try lends the same bytes.
+        let (failed, stripes) = (Cell::new(false), &self.client.stripes);
+        let fills = pieces.iter().take_while(|_| !failed.get()).map(|piece| {
+            to.fill(distance(origin, piece.file_offset), Source { stripes, span: piece.span })
+        });
+        let results = stream::iter(fills).buffer_unordered(PARALLEL_PIECES);
+        let first_failure = |outcome: Result<()>, result: Result<()>| {
+            failed.set(failed.get() || result.is_err());
+            ready(outcome.and(result))
+        };
+        results.fold(Ok(()), first_failure).await?;
+        Ok(distance(range.start, end))
+    }
+}
