@@ -2,25 +2,19 @@
 """Measures a `dev` cluster's start-up time, idle CPU, memory, reuse of space and failover."""
 
 import argparse
-import contextlib
-import json
 import os
 import random
-import select
 import signal
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+
+from dev_cluster import cluster, cpu_seconds, proc
 
 MIB = 1 << 20
 GIB = 1 << 30
 NODES = (1, 2, 3)
-TIMEOUT_SECONDS = 60
 # Each MiB of a file starts at its own place in here, so that a misplaced one shows.
 POOL = memoryview(random.Random(0).randbytes(9 * MIB))
 
@@ -45,59 +39,7 @@ def verify(path: Path, mibs: int, first: int = 0) -> None:
                 raise OSError(f"{path}: wrong bytes in MiB {number - first}")
 
 
-def proc(pid: int, name: str) -> str:
-    return Path(f"/proc/{pid}/{name}").read_text()
-
-
-def stat_fields(pid: int) -> list[str]:
-    """The fields of /proc/PID/stat from the third on."""
-    return proc(pid, "stat").rpartition(") ")[2].split()
-
-
-@dataclass
-class Cluster:
-    binary: str
-    folder: Path
-    pid: int
-    ready_seconds: float
-
-    def processes(self) -> list[int]:
-        found = [self.pid]
-        for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                if int(stat_fields(pid)[1]) == self.pid:
-                    found.append(pid)
-        return found
-
-    def status(self) -> Any:
-        command = [self.binary, "status", "--json", "--config", f"{self.folder}/client.toml"]
-        return json.loads(subprocess.check_output(command, timeout=TIMEOUT_SECONDS))
-
-
-@contextlib.contextmanager
-def cluster(binary: str, parent: Path, size: str = "16GiB") -> Iterator[Cluster]:
-    """A new cluster that is mounted on `a` and `b` in its folder."""
-    with tempfile.TemporaryDirectory(dir=parent) as folder:
-        command = [binary, "dev", "--dir", folder, "--size", size]
-        command += ["--mount", f"{folder}/a", "--mount", f"{folder}/b"]
-        began = time.monotonic()
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as dev:
-            assert dev.stdout and dev.stderr
-            try:
-                spoke, _, _ = select.select([dev.stdout], [], [], TIMEOUT_SECONDS)
-                if not spoke or b"mounted on" not in dev.stdout.readline():
-                    dev.terminate()
-                    raise OSError(f"dev did not mount: {dev.stderr.read().decode().strip()}")
-                yield Cluster(binary, Path(folder), dev.pid, time.monotonic() - began)
-            finally:
-                dev.terminate()
-
-
 def idle(binary: str, parent: Path) -> str:
-    def cpu_seconds(pids: list[int]) -> float:
-        threads = (path for pid in pids for path in Path(f"/proc/{pid}/task").iterdir())
-        return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
-
     with cluster(binary, parent) as dev:
         write(dev.folder / "a/file", 64)
         verify(dev.folder / "b/file", 64)

@@ -1,0 +1,45 @@
+"""The nodes of the `dev` cluster that the tests run under, and the counters of this process."""
+
+import contextlib
+import os
+import signal
+import time
+from pathlib import Path
+
+import sluicefs
+
+FOLDER = Path(os.environ["SLUICEFS_CONFIG"]).parent
+PIDS = [int(path.read_text()) for path in sorted(FOLDER.glob("node*/pid"))]
+
+
+def wait_for(what, holds, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not holds():
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
+        time.sleep(0.01)
+
+
+def _is_stopped(pid):
+    return all(") T " in stat.read_text() for stat in Path(f"/proc/{pid}/task").glob("*/stat"))
+
+
+@contextlib.contextmanager
+def stopped():
+    """No node answers, and none closes a connection."""
+    try:
+        for pid in PIDS:
+            os.kill(pid, signal.SIGSTOP)
+        wait_for("the nodes to stop", lambda: all(map(_is_stopped, PIDS)))
+        yield
+    finally:
+        for pid in PIDS:
+            os.kill(pid, signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def counting():
+    """Afterwards the dict has the counters that changed, and by how much."""
+    before, changes = sluicefs.counters(), {}
+    yield changes
+    after = sluicefs.counters().items()
+    changes.update((name, now - before[name]) for name, now in after if now != before[name])

@@ -1,0 +1,59 @@
+import os
+import re
+import signal
+import socket
+import threading
+from pathlib import Path
+
+import nodes
+import pytest
+import sluicefs
+
+CONFIG = Path(os.environ["SLUICEFS_CONFIG"])
+
+
+def test_other_threads_run_and_ctrl_c_stops_a_read_for_good(fs, stored, data):
+    buffer = bytearray(len(data))
+    fs.read_into(stored, buffer)
+    with fs.open(stored, "rb", 0) as file:
+        # The timer's thread needs the GIL to send the signal.
+        with nodes.stopped(), pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            file.readinto(buffer)
+        buffer[:] = bytes(len(data))
+        assert file.read() == data
+    assert not any(buffer)
+
+
+@pytest.mark.parametrize("call", ["read_into", "read_many"])
+def test_a_timeout_raises_and_the_next_call_works(fs, stored, data, call):
+    buffer = bytearray(len(data))
+    arguments = (stored, buffer) if call == "read_into" else ([stored], [buffer])
+    with nodes.stopped(), pytest.raises(TimeoutError):
+        getattr(fs, call)(*arguments, timeout=0.2)
+    assert fs.read_many([stored]) == [data] and not any(buffer)
+
+
+def test_an_outage_does_not_pass_for_a_missing_file(stored):
+    fs = sluicefs.connect("default", timeout=0.5)
+    with fs, nodes.stopped(), pytest.raises(TimeoutError, match="nodes are running"):
+        fs.exists(stored)
+
+
+def test_a_cluster_that_is_not_there_or_a_bad_config_is_named(tmp_path):
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{refusing.getsockname()[1]}"
+        (tmp_path / "c").write_text(re.sub(r"127\.0\.0\.1:\d+", address, CONFIG.read_text()))
+        with pytest.raises(TimeoutError, match=f"8 s .{address}"):
+            sluicefs.connect("default", tmp_path / "c")
+    (tmp_path / "c").write_text(CONFIG.read_text().replace('token = "', 'token = "x'))
+    with pytest.raises(PermissionError):
+        sluicefs.connect("default", tmp_path / "c")
+    (tmp_path / "c").write_text("tokne = 1")
+    with pytest.raises(ValueError, match="did you mean `token`"):
+        sluicefs.connect("default", tmp_path / "c")
+    with pytest.raises(FileNotFoundError, match="no filesystem named"):
+        sluicefs.connect("other")
+    with pytest.raises(ValueError, match="positive"):
+        sluicefs.connect("default", timeout=float("nan"))
