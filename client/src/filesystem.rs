@@ -22,6 +22,10 @@ use crate::lock::Mutex;
 use crate::session::{RENEW_INTERVAL, Session};
 use crate::stripe::StripeIo;
 
+/// How long a process that is ending waits for its writes, and then for its session's end.
+const SAVE_TIMEOUT: Duration = Duration::from_secs(10);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+
 /// A client of one filesystem. Clones share a session.
 ///
 /// Every call is linearizable with those of all other clients. It is checked against the
@@ -178,17 +182,19 @@ impl Filesystem {
     /// [Closes](Self::close) it for a process that is ending. If the cluster does not answer soon,
     /// the session is left to expire.
     pub async fn leave(&self) {
-        let has_writes = self.0.files.all().iter().any(|file| file.has_unsaved_writes());
-        let limit = Duration::from_secs(if has_writes { 10 } else { 1 });
-        match self.0.cluster.environment().within(limit, self.close()).await {
-            Some(Err(error)) => tracing::error!("{error}"),
-            None if has_writes => {
-                tracing::warn!(
-                    "the cluster does not answer; writes that were not synced may be lost"
-                )
-            }
-            _ => {}
+        if let Err(error) = self.save_soon().await {
+            tracing::error!("writes that were not synced may be lost: {error}");
         }
+        self.0.cluster.environment().within(CLOSE_TIMEOUT, self.close()).await;
+    }
+
+    /// Commits what has been written, for a process that is ending and can't wait long.
+    pub(crate) async fn save_soon(&self) -> Result<()> {
+        let open = self.0.files.all();
+        let settling = join_all(open.iter().map(|file| file.settle()));
+        let late = || Error::NoAnswer { waited: SAVE_TIMEOUT, cause: "a commit is waiting".into() };
+        self.0.cluster.environment().within(SAVE_TIMEOUT, settling).await.ok_or_else(late)?;
+        open.iter().try_for_each(|file| file.check_saved())
     }
 
     /// The cluster that it is in.

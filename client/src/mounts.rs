@@ -35,6 +35,8 @@ pub struct Mounted {
     pub point: PathBuf,
     /// The same path, from the filesystem's root and with no leading slash.
     pub path: PathBuf,
+    /// Whether it is mounted read-only, as a container's volume may be.
+    pub is_read_only: bool,
 }
 
 fn cluster_of(config: &ClientConfig) -> String {
@@ -98,6 +100,12 @@ impl MountIdentity {
 }
 
 impl Mounted {
+    /// For a call that would change something at the path.
+    pub fn check_writable(&self) -> Result<()> {
+        let refusal = || Error::local(libc::EROFS, "the path is in a read-only mount");
+        if self.is_read_only { Err(refusal()) } else { Ok(()) }
+    }
+
     /// `None` unless `path`, which need not exist, leads into one of our mounts. A symbolic link at
     /// its end is followed only if `follow`.
     pub fn find(path: &Path, follow: bool) -> Option<Self> {
@@ -118,7 +126,7 @@ impl Mounted {
         let top = mount.is_ours.then(|| fs::File::open(&mount.point).ok())??;
         let inside = mount.root.iter().skip(1).chain(real.strip_prefix(&mount.point).ok()?);
         let (identity, path) = (MountIdentity::of(top.as_fd())?, inside.collect());
-        Some(Self { identity, point: mount.point, path })
+        Some(Self { identity, point: mount.point, path, is_read_only: mount.is_read_only })
     }
 }
 
@@ -129,15 +137,19 @@ struct Entry {
     root: PathBuf,
     point: PathBuf,
     is_ours: bool,
+    is_read_only: bool,
 }
 
 impl Entry {
     fn parse(line: &[u8]) -> Option<Self> {
         let mut fields = line.split(|&byte| byte == b' ').skip(3);
         let (root, point) = (unescape(fields.next()?), unescape(fields.next()?));
-        let kind = fields.skip_while(|&field| field != b"-").nth(1)?;
+        let own_options = fields.next()?;
+        let mut filesystem = fields.skip_while(|&field| field != b"-").skip(1);
+        let (kind, options) = (filesystem.next()?, filesystem.nth(1)?);
+        let is_read_only = own_options.starts_with(b"ro") || options.starts_with(b"ro");
         let is_ours = kind.strip_prefix(b"fuse.") == Some(MountIdentity::SUBTYPE.as_bytes());
-        Some(Self { root, point, is_ours })
+        Some(Self { root, point, is_ours, is_read_only })
     }
 }
 
@@ -159,8 +171,14 @@ mod tests {
 
     #[test]
     fn a_bind_mount_with_odd_names_is_read_from_the_table() {
-        let line = br"90 31 0:52 /a\134b /mnt/my\040data rw shared:7 master:2 - fuse.sluicefs d rw";
-        let entry = Entry { root: r"/a\b".into(), point: "/mnt/my data".into(), is_ours: true };
+        let line =
+            br"90 31 0:52 /a\134b /mnt/my\040data ro,nodev shared:7 master:2 - fuse.sluicefs d rw";
+        let entry = Entry {
+            root: r"/a\b".into(),
+            point: "/mnt/my data".into(),
+            is_ours: true,
+            is_read_only: true,
+        };
         assert_eq!(Entry::parse(line), Some(entry));
         assert!(!Entry::parse(b"1 0 8:1 / / rw - fuse.sshfs fuse.sluicefs rw").unwrap().is_ours);
     }

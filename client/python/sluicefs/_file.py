@@ -27,6 +27,7 @@ class RawFile(io.RawIOBase):
         self._handle = handle
         self.name = name
         self.mode = mode
+        self._positioned_by = os.getpid()
         # None is the end of the file, which is known only once appends have been committed.
         self._position: int | None = None if "a" in mode else 0
 
@@ -65,6 +66,9 @@ class RawFile(io.RawIOBase):
     def write(self, buffer: object, /) -> int:
         handle = self._open(self.writable(), "writing")
         start = None if "a" in self.mode else self._position
+        if start is not None and self._positioned_by != os.getpid():
+            why = "a forked child would write over its parent's bytes; seek first, or use mode 'a'"
+            raise OSError(errno.EINVAL, why, self.name)
         count = handle.write_from(buffer, start)
         if count:
             self._position = None if start is None else start + count
@@ -85,6 +89,8 @@ class RawFile(io.RawIOBase):
         if offset < 0:
             raise OSError(errno.EINVAL, "can't seek before the start of the file", self.name)
         self._position = check_offset(offset)
+        if whence != os.SEEK_CUR:
+            self._positioned_by = os.getpid()
         return self._position
 
     def truncate(self, size: int | None = None, /) -> int:

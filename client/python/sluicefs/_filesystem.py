@@ -44,11 +44,13 @@ def connect(
 
 
 def _disconnect_all() -> None:
+    _native.save_writes()
     for filesystem in list(_connections.values()):
         filesystem.close()
 
 
-# A session that is left to expire holds back the freeing of deleted files for half a minute.
+# A session that is left to expire holds back the freeing of deleted files for half a minute. A
+# forked worker ends by `os._exit`, which runs no hook but its finalizers.
 atexit.register(_disconnect_all)
 multiprocessing.util.register_after_fork(
     _disconnect_all, lambda close: multiprocessing.util.Finalize(None, close, exitpriority=-100)

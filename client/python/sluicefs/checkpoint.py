@@ -40,7 +40,7 @@ class _Storage(FileSystemBase):
 
     @contextlib.contextmanager
     def create_stream(self, path: Path, mode: str) -> Generator[Any, None, None]:
-        fs, inside = locate(path, self.fs)
+        fs, inside = locate(path, self.fs, writing="r" not in mode)
         with fs.open(inside, mode) as file:
             yield file
 
@@ -51,11 +51,11 @@ class _Storage(FileSystemBase):
         return os.fsdecode(path)
 
     def rename(self, path: Path, new_path: Path) -> None:
-        fs, inside = locate(path, self.fs)
+        fs, inside = locate(path, self.fs, writing=True)
         fs.rename(inside, locate(new_path, self.fs)[1])
 
     def mkdir(self, path: Path) -> None:
-        fs, inside = locate(path, self.fs)
+        fs, inside = locate(path, self.fs, writing=True)
         fs.makedirs(inside, exist_ok=True)
 
     def exists(self, path: Path) -> bool:
@@ -63,13 +63,13 @@ class _Storage(FileSystemBase):
         return fs.exists(inside)
 
     def rm_file(self, path: Path) -> None:
-        fs, inside = locate(path, self.fs)
+        fs, inside = locate(path, self.fs, writing=True)
         fs.remove(inside)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
         text = os.fsdecode(checkpoint_id)
-        return text.startswith(SCHEME) or _native.find_mount(text, True) is not None
+        return text.startswith(SCHEME) or _native.find_mount(text, False) is not None
 
 
 class Writer(FileSystemWriter):

@@ -82,6 +82,12 @@ class SluiceFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def exists(self, path: str, **_: Any) -> bool:
         return self._type(path) is not None
 
+    def lexists(self, path: str, **_: Any) -> bool:
+        try:
+            return bool(self._identify(path))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
     def isfile(self, path: str) -> bool:
         return self._type(path) == "file"
 
@@ -130,11 +136,17 @@ class SluiceFileSystem(AbstractFileSystem):  # type: ignore[misc]
                 fs.remove(inside)
 
     def cp_file(self, path1: str, path2: str, **_: Any) -> None:
+        fs, inside = self._split(path1)
+        if stat.S_ISLNK(fs.stat(inside, follow_symlinks=False).st_mode) and not fs.isfile(inside):
+            new_fs, new = self._split(path2)
+            new_fs.makedirs(posixpath.dirname(new), exist_ok=True)
+            new_fs.symlink(fs.readlink(inside), new)
+            return
         found = self.info(path1)
         if found["type"] == "directory":
             self.makedirs(path2, exist_ok=True)
             return
-        is_near = self._split(path1)[0] is self._split(path2)[0]
+        is_near = fs is self._split(path2)[0]
         if is_near and self.exists(path2) and self.info(path2)["ino"] == found["ino"]:
             raise shutil.SameFileError(f"{path1!r} and {path2!r} are the same file")
         with self._open(path1, "rb") as source, self._open(path2, "wb") as copy:
@@ -148,15 +160,37 @@ class SluiceFileSystem(AbstractFileSystem):  # type: ignore[misc]
         maxdepth: int | None = None,
         **options: Any,
     ) -> None:
-        """One name to a name in the same filesystem is an atomic rename."""
-        names = isinstance(path1, str) and isinstance(path2, str) and not path2.endswith("/")
-        if names and maxdepth is None and self.exists(path1) and not self.isdir(path2):
+        """One name that stays in its filesystem is renamed atomically. Others are copied."""
+        names = isinstance(path1, str) and isinstance(path2, str)
+        if names and maxdepth is None and self.lexists(path1):
             (fs, old), (new_fs, new) = self._split(path1), self._split(path2)
-            if fs is new_fs:
+            is_into = path2.endswith("/") or self.isdir(path2)
+            # With a final slash, only what the directory holds goes into the other.
+            if fs is new_fs and not (is_into and path1.endswith("/")):
+                new = posixpath.join(new, posixpath.basename(old)) if is_into else new
                 fs.makedirs(posixpath.dirname(new), exist_ok=True)
                 fs.rename(old, new)
                 return
+        sources = {self._identify(each) for each in self.expand_path(path1)}
+        for each in [path2] if isinstance(path2, str) else path2:
+            if sources.intersection(self._folders_above(each)):
+                raise OSError(errno.EINVAL, "can't move a directory into itself", each)
         super().mv(path1, path2, recursive, maxdepth, **options)
+
+    def _identify(self, path: str) -> tuple[str, int]:
+        fs, inside = self._split(path)
+        return fs.name, fs.stat(inside, follow_symlinks=False).st_ino
+
+    def _folders_above(self, path: str) -> set[tuple[str, int]]:
+        """Those that hold the path or would, whatever links it leads through."""
+        fs, inside = self._split(path)
+        while not fs.isdir(inside):
+            inside = posixpath.dirname(inside)
+        found: set[tuple[str, int]] = set()
+        while (folder := (fs.name, fs.stat(inside).st_ino)) not in found:
+            found.add(folder)
+            inside += "/.."
+        return found
 
     def touch(self, path: str, truncate: bool = True, **_: Any) -> None:
         self._open(path, "wb" if truncate else "ab").close()

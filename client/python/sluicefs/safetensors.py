@@ -182,7 +182,7 @@ def save_file(
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
 
-    fs, inside = locate(path, fs)
+    fs, inside = locate(path, fs, writing=True)
     draft = posixpath.join(posixpath.dirname(inside), f".{uuid.uuid4().hex}.tmp")
     file = fs.open(draft, "xb", buffering=0)
     try:

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
 
@@ -92,5 +92,23 @@ pub fn export<'py>(object: &Bound<'py, PyAny>) -> PyResult<(Bytes, Bound<'py, Py
         // Even on the host: a tensor's storage can have been freed beneath it.
         place: Place::Foreign { stream },
     };
+    check_storage(object, bytes)?;
     Ok((bytes, capsule))
+}
+
+/// PyTorch lets a storage shrink beneath its tensors, as FSDP has it do, and still exports them.
+fn check_storage(object: &Bound<'_, PyAny>, bytes: Bytes) -> PyResult<()> {
+    let Some(storage) = object.getattr_opt("untyped_storage")? else { return Ok(()) };
+    let storage = storage.call0()?;
+    let [start, len] =
+        ["data_ptr", "nbytes"].map(|name| storage.call_method0(name)?.extract::<usize>());
+    let room = (start? + len?).saturating_sub(bytes.address);
+    if room < bytes.len {
+        let why = format!(
+            "the tensor's storage has {room} of its {} bytes; it was freed or cut",
+            bytes.len
+        );
+        return Err(PyValueError::new_err(why));
+    }
+    Ok(())
 }

@@ -37,6 +37,11 @@ mod _native {
         Counters::read().named().into_iter().collect()
     }
 
+    #[pyfunction]
+    fn save_writes(py: Python<'_>) {
+        py.detach(sluicefs_client::library::save_writes);
+    }
+
     /// Raises what a write from the buffer would, before a file is cut to nothing for it.
     #[pyfunction]
     fn check_source(buffer: &Bound<'_, PyAny>) -> PyResult<()> {
@@ -50,12 +55,14 @@ mod _native {
     fn find_mount(
         py: Python<'_>,
         path: PathBuf,
-        follow: bool,
+        writing: bool,
     ) -> PyResult<Option<(String, OsString, OsString)>> {
         call(py, Some(&path), None, || {
-            let Some(Mounted { identity, path, .. }) = Mounted::find(&path, follow) else {
-                return Ok(None);
-            };
+            let Some(mounted) = Mounted::find(&path, true) else { return Ok(None) };
+            if writing {
+                mounted.check_writable()?;
+            }
+            let Mounted { identity, path, .. } = mounted;
             let config = identity.find_config()?;
             Ok(Some((identity.filesystem, config.into(), path.into())))
         })

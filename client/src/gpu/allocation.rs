@@ -31,39 +31,48 @@ pub enum Found {
 }
 
 pub fn find(address: u64) -> Result<Found> {
-    const ASKED: [Attribute; 9] = [
+    const ASKED: [Attribute; 6] = [
         Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
         Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
         Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
         Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID,
-        Attribute::CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID,
         Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
         Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
-        Attribute::CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR,
-        Attribute::CU_POINTER_ATTRIBUTE_MAPPING_SIZE,
     ];
     // A narrower value then fills the low bytes of its word.
     const { assert!(cfg!(target_endian = "little")) };
     driver::load()?;
-    let (mut asked, mut values) = (ASKED, [0u64; 9]);
+    let (mut asked, mut values) = (ASKED, [0u64; 6]);
     let mut places = values.each_mut().map(|value| (&raw mut *value).cast::<c_void>());
     // SAFETY: no value is wider than its place.
     let result =
-        unsafe { sys::cuPointerGetAttributes(9, asked.as_mut_ptr(), places.as_mut_ptr(), address) };
+        unsafe { sys::cuPointerGetAttributes(6, asked.as_mut_ptr(), places.as_mut_ptr(), address) };
     if result == CUresult::CUDA_ERROR_NOT_INITIALIZED {
         return Ok(Found::Nothing);
     }
     check("describe the buffer", result)?;
-    let [kind, ordinal, managed, buffer_id, block_id, allocation, bytes, mapping, mapped] = values;
+    let [kind, ordinal, managed, buffer_id, allocation, bytes] = values;
     if kind == CUmemorytype::CU_MEMORYTYPE_HOST as u64 && managed == 0 {
         return Ok(Found::PinnedHost);
+    } else if kind == 0 {
+        return Ok(Found::Nothing);
     }
+    // The call above is not documented to take these, and not all memory has them.
+    let optional = |which| {
+        let mut value = 0u64;
+        // SAFETY: it writes only the value, and not if it fails.
+        unsafe { sys::cuPointerGetAttribute((&raw mut value).cast(), which, address) };
+        value
+    };
+    let block_id = optional(Attribute::CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID);
+    let mapping = optional(Attribute::CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR);
+    let mapped = optional(Attribute::CU_POINTER_ATTRIBUTE_MAPPING_SIZE);
     let mut addresses = allocation..allocation + bytes;
-    if mapped > 0 {
+    if mapping > 0 && mapped > 0 {
         addresses = allocation.max(mapping)..addresses.end.min(mapping + mapped);
     }
     Ok(match u32::try_from(ordinal) {
-        Ok(ordinal) if kind != 0 && addresses.contains(&address) => {
+        Ok(ordinal) if addresses.contains(&address) => {
             let is_managed = managed != 0;
             Found::Device(Segment {
                 addresses,

@@ -10,6 +10,7 @@ use sluicefs_proto::id::InodeId;
 use sluicefs_proto::message::{Caller, Code, Inode, SetAttributes};
 
 use super::Handle;
+use super::exit::save_at_exit;
 use super::lazy::Lazy;
 use super::wait::{block, call};
 use crate::config::{ClientConfig, TransportMode};
@@ -97,6 +98,7 @@ impl Connection {
                     .map_err(|why| Error::Setup(format!("`transport` is rdma, but {why}")))?;
             }
             let filesystem = Filesystem::open(&config.connect().await?, name).await?;
+            save_at_exit(&filesystem);
             Ok(Live { filesystem, rdma: OnceLock::new() })
         };
         live.get_or_open(open).await
@@ -111,8 +113,14 @@ impl Connection {
     pub(super) fn run<T>(&self, work: impl AsyncFnOnce(Walker<'_>) -> Result<T>) -> Result<T> {
         call(async {
             let (live, caller) = (self.live().await?, this_process());
-            work(Walker { connection: self, live: &live, fs: &live.filesystem, caller: &caller })
-                .await
+            work(Walker {
+                connection: self,
+                live: &live,
+                fs: &live.filesystem,
+                caller: &caller,
+                changes: false,
+            })
+            .await
         })
     }
 
@@ -148,6 +156,7 @@ impl Connection {
                     created => return Ok(Handle::new(at, created?)),
                 }
             }
+            let at = Walker { changes: options.write || options.truncate, ..at };
             at.open(InodeId(at.resolve(path, true).await?.id), options).await
         })
     }
@@ -181,7 +190,7 @@ impl Connection {
             match made.await {
                 // The root, a mount point, or a path that ends in a dot.
                 Err(error)
-                    if matches!(error.errno(), libc::EINVAL | libc::ENOENT)
+                    if matches!(error.errno(), libc::EINVAL | libc::ENOENT | libc::EROFS)
                         && at.resolve(bytes(&path), true).await.is_ok() =>
                 {
                     Err(Code::Exists.into())
@@ -236,7 +245,7 @@ impl Connection {
     /// Changes the mode, owner, size or times. The inode in `changes` is ignored.
     pub fn set_attributes(&self, path: impl AsRef<Path>, changes: SetAttributes) -> Result<Inode> {
         self.run(async |at| {
-            let inode = at.resolve(bytes(&path), true).await?.id;
+            let inode = Walker { changes: true, ..at }.resolve(bytes(&path), true).await?.id;
             at.fs.set_attributes(at.caller, SetAttributes { inode, ..changes }).await
         })
     }
@@ -254,6 +263,8 @@ pub(super) struct Walker<'a> {
     pub live: &'a Arc<Live>,
     pub fs: &'a Filesystem,
     pub caller: &'a Caller,
+    /// Whether what it finds will be changed.
+    changes: bool,
 }
 
 impl Walker<'_> {
@@ -268,6 +279,9 @@ impl Walker<'_> {
             && mounted.identity.is_of(name, config)
             && is_missing(&self.fs.resolve(self.caller, bytes(&mounted.point), true).await)
         {
+            if self.changes {
+                mounted.check_writable()?;
+            }
             let end: &[u8] = if path.ends_with(b"/") { b"/" } else { b"" };
             return self
                 .fs
@@ -290,7 +304,7 @@ impl Walker<'_> {
         if !is_entry(name) {
             return Err(Error::local(libc::EINVAL, "the path does not end in a name"));
         }
-        Ok((self.directory(parent).await?, name))
+        Ok((Self { changes: true, ..self }.directory(parent).await?, name))
     }
 
     pub async fn open(self, id: InodeId, options: OpenOptions) -> Result<Handle> {

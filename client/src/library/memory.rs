@@ -94,6 +94,7 @@ impl Memory {
                 memory.is_on_gpu = true;
                 memory.find_on_gpu()?;
             }
+            Err(why) if gpu::is_loaded() => pointer::check(start, len, purpose).map_err(|_| why)?,
             _ => pointer::check(start, len, purpose)?,
         }
         Ok(memory)

@@ -18,6 +18,7 @@
 mod batch;
 mod connection;
 mod counters;
+mod exit;
 #[doc(hidden)]
 pub mod foreign;
 mod gpu_check;
@@ -34,6 +35,7 @@ pub use self::batch::{Batch, Completion, Direction, Request};
 pub use self::connection::Connection;
 pub use self::counters::Counters;
 pub(crate) use self::counters::count;
+pub use self::exit::save_writes;
 pub use self::gpu_check::GpuReport;
 pub use self::handle::Handle;
 pub use self::many::read_many;

@@ -1,18 +1,19 @@
 //! Blocking on a call, stopping it, and getting the caller's memory back from it.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
+use std::process;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use futures::channel::oneshot;
-use futures::future::{Either, Shared, select};
+use futures::future::{Either, Shared, maybe_done, select};
 
 use crate::environment::Environment;
 use crate::error::{Error, Result};
@@ -25,6 +26,7 @@ type Check = Rc<dyn Fn() -> bool>;
 
 thread_local! {
     static CHECK: RefCell<Option<Check>> = const { RefCell::new(None) };
+    static SUSPENDED: Cell<Option<Suspended>> = const { Cell::new(None) };
 }
 
 /// Runs `calls`, and asks `should_stop` every 50 ms while any of them waits on this thread. If it
@@ -100,6 +102,20 @@ impl Wake for Parked {
     }
 }
 
+/// The calls that wait beneath a check, in the process that made them. A check may run a signal
+/// handler that makes a call of its own, which could need a lock or a slot that they hold. So it
+/// keeps them going.
+struct Suspended(u32, *mut dyn FnMut());
+
+/// Sets [`SUSPENDED`] when it is dropped.
+struct Leave(Option<Suspended>);
+
+impl Drop for Leave {
+    fn drop(&mut self) {
+        SUSPENDED.set(self.0.take());
+    }
+}
+
 /// Runs `work` on this thread to its end. An interruption only tells it to stop.
 pub fn block<T>(work: impl AsyncFnOnce(Stop) -> T) -> T {
     let parked = Arc::new(Parked { thread: thread::current(), woken: AtomicBool::new(true) });
@@ -107,23 +123,37 @@ pub fn block<T>(work: impl AsyncFnOnce(Stop) -> T) -> T {
     let (stopper, stop) = Stop::new();
     let mut stopper = Some(stopper);
     let mut check = CHECK.try_with(|check| check.borrow().clone()).ok().flatten();
-    let (mut work, mut due) = (pin!(work(stop)), Instant::now() + CHECK_INTERVAL);
+    let outer = Leave(SUSPENDED.take());
+    let (mut work, mut due) = (pin!(maybe_done(work(stop))), Instant::now() + CHECK_INTERVAL);
     loop {
-        if parked.woken.swap(false, Ordering::SeqCst)
-            && let Poll::Ready(output) = work.as_mut().poll(&mut Context::from_waker(&waker))
-        {
+        let mut drive = || {
+            if let Some(Suspended(_, drive)) = outer.0.as_ref().filter(|it| it.0 == process::id()) {
+                // SAFETY: its owner is in its check, further up this stack, and this has taken the
+                // only pointer to it.
+                unsafe { (**drive)() };
+            }
+            if parked.woken.swap(false, Ordering::SeqCst) {
+                let _ = work.as_mut().poll(&mut Context::from_waker(&waker));
+            }
+        };
+        drive();
+        if let Some(should_stop) = check.as_ref().filter(|_| due <= Instant::now()) {
+            let lent: *mut (dyn FnMut() + '_) = &raw mut drive;
+            // SAFETY: only the lifetime changes, and `_lending` takes the pointer back.
+            let lent: *mut dyn FnMut() = unsafe { std::mem::transmute(lent) };
+            let _lending = Leave(SUSPENDED.replace(Some(Suspended(process::id(), lent))));
+            if catch_unwind(AssertUnwindSafe(|| should_stop())).unwrap_or(true) {
+                drop((stopper.take(), check.take()));
+            }
+            due = Instant::now() + CHECK_INTERVAL;
+        }
+        if let Some(output) = work.as_mut().take_output() {
             return output;
         }
-        match (&check, due.checked_duration_since(Instant::now())) {
-            (Some(should_stop), None) => {
-                if catch_unwind(AssertUnwindSafe(|| should_stop())).unwrap_or(true) {
-                    drop((stopper.take(), check.take()));
-                }
-                due = Instant::now() + CHECK_INTERVAL;
-            }
+        match check {
             _ if parked.woken.load(Ordering::SeqCst) => {}
-            (Some(_), Some(rest)) => thread::park_timeout(rest),
-            (None, _) => thread::park(),
+            Some(_) => thread::park_timeout(due.saturating_duration_since(Instant::now())),
+            None => thread::park(),
         }
     }
 }
@@ -151,5 +181,23 @@ mod tests {
         assert_eq!(inner, Err(Error::Cancelled));
         assert!(CHECK.with_borrow(Option::is_none));
         assert_eq!(call::<()>(async { panic!("on purpose") }), Err(bug()));
+    }
+
+    #[test]
+    fn a_call_from_a_check_gets_a_lock_that_the_interrupted_call_holds() {
+        let lock = Arc::new(futures::lock::Mutex::new(0));
+        let (release, released) = oneshot::channel();
+        let (inner, release) = (Arc::clone(&lock), Cell::new(Some(release)));
+        let handler = move || {
+            release.take().unwrap().send(()).unwrap();
+            interruptible(|| true, || call(async { Ok(*inner.lock().await) })) != Ok(1)
+        };
+        let outer = async {
+            let mut held = lock.lock().await;
+            released.await.unwrap();
+            *held += 1;
+            Ok(())
+        };
+        assert_eq!(interruptible(handler, || call(outer)), Ok(()));
     }
 }

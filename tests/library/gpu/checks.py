@@ -4,9 +4,11 @@ GPU_PATH says which path reads must take. Without it they must take the one that
 """
 
 import ctypes
+import multiprocessing
 import os
 import random
 import re
+import signal
 import subprocess
 import sys
 import unittest
@@ -127,6 +129,22 @@ class Checks(unittest.TestCase):
         for array in arrays:
             self.assert_same(fs.read_many([f"copy{array.address}"])[0], DATA)
 
+    def test_host_memory_is_filled_too_and_by_a_forked_child_whose_parent_goes_on(self):
+        def reads_well():
+            buffer = bytearray(len(DATA))
+            return self.read(buffer)[1] == {"host_direct_bytes": len(DATA)} and buffer == DATA
+
+        self.assertTrue(reads_well())
+        worker = multiprocessing.get_context("fork").Process(
+            target=lambda: self.assertTrue(reads_well())
+        )
+        worker.start()
+        worker.join(120)
+        self.assertEqual(worker.exitcode, 0)
+        array = filled(MIB)
+        self.assertEqual(self.read(array), (MIB, {READ: MIB}))
+        self.assertTrue(reads_well())
+
     def test_a_checkpoint_is_written_from_the_gpu(self):
         array = Array(len(DATA)).set(DATA)
         with nodes.counting() as counts:
@@ -188,6 +206,23 @@ class Checks(unittest.TestCase):
         nodes.wait_for("reads to take their path", lambda: READ in self.read(other)[1])
         self.assert_same(other.get(), DATA)
         self.assert_same(array.get(), FILLER * array.size)
+
+    def test_a_signal_handler_can_checkpoint_while_a_read_has_all_the_staging_memory(self):
+        long, small = DATA * (8 if PATH == "bounced" else 1), Array(9).set(b"123456789")
+        fs.write_from("long", long)
+        array, handle = Array(len(long)), fs._native.open("long", os.O_RDONLY)
+        with nodes.stopped():
+
+            def checkpoint(*_):
+                for pid in nodes.PIDS:
+                    os.kill(pid, signal.SIGCONT)
+                fs.write_from("small", small)
+
+            signal.signal(signal.SIGALRM, checkpoint)
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+            handle.read_into(array, 0)
+        self.assert_same(array.get(), long)
+        self.assertEqual(fs.read_many(["small"]), [b"123456789"])
 
     def run_cufile_program(self, **variables):
         done = run(

@@ -326,14 +326,25 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *asked, void
         case CU_POINTER_ATTRIBUTE_MEMORY_TYPE: *(unsigned *)wide = block->id ? CU_MEMORYTYPE_DEVICE : host; break;
         case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: *(int *)wide = block->id ? 0 : CU_DEVICE_INVALID; break;
         case CU_POINTER_ATTRIBUTE_IS_MANAGED: *(unsigned *)wide = 0; break;
-        case CU_POINTER_ATTRIBUTE_BUFFER_ID:
-        case CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID: *wide = block->id; break;
+        case CU_POINTER_ATTRIBUTE_BUFFER_ID: *wide = block->id; break;
         case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: *wide = (CUdeviceptr)block->range; break;
         case CU_POINTER_ATTRIBUTE_RANGE_SIZE: *wide = block->range_bytes; break;
-        case CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR: *wide = (CUdeviceptr)block->start; break;
-        case CU_POINTER_ATTRIBUTE_MAPPING_SIZE: *wide = block->bytes; break;
         default: REQUIRE(!"a known attribute");
         }
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuPointerGetAttribute(void *value, CUpointer_attribute which, CUdeviceptr address) {
+    LOCKED;
+    struct block *block = find(address);
+    unsigned long long *wide = value;
+    if (!block) return CUDA_ERROR_INVALID_VALUE;
+    switch (which) {
+    case CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID: *wide = block->id; break;
+    case CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR: *wide = (CUdeviceptr)block->start; break;
+    case CU_POINTER_ATTRIBUTE_MAPPING_SIZE: *wide = block->bytes; break;
+    default: return CUDA_ERROR_INVALID_VALUE; /* NVIDIA's cuFile asks for others */
     }
     return CUDA_SUCCESS;
 }

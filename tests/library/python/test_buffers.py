@@ -52,9 +52,9 @@ def released():
     return view
 
 
-def freed():
+def freed(kept=0):
     tensor = torch.zeros(MIB)
-    tensor.untyped_storage().resize_(0)
+    tensor.untyped_storage().resize_(kept)
     return tensor
 
 
@@ -71,6 +71,7 @@ def freed():
         (lambda: torch.zeros(3, requires_grad=True), BufferError, "detach"),
         (released, ValueError, "released"),
         (freed, ValueError, "freed"),
+        (lambda: freed(64), ValueError, "has 64 of its"),
         (lambda: None, TypeError, "not NoneType"),
         (lambda: [0] * 9, TypeError, "not list"),
     ],

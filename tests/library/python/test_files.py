@@ -2,6 +2,7 @@ import io
 import os
 import pickle
 import random
+import subprocess
 import tarfile
 
 import nodes
@@ -192,11 +193,32 @@ def test_urls_and_the_paths_of_a_mount_work_with_no_config(
     with sluicefs.open(tmp_path / "link/sub/g", "w") as file:
         file.write("new")
     assert sluicefs.read_many(["sub/g", mounted / "latest/f"]) == [b"new", b"bytes"]
+    (mounted / "absolute").symlink_to(mounted / "sub/g")
+    assert sluicefs.read_many(["absolute"]) == [b"new"]
     assert sluicefs.read_into("latest/f", bytearray(9)) == 5
     with pytest.raises(OSError, match="not in a SluiceFS mount"):
         sluicefs.open(tmp_path / "local", "w")
     with pytest.raises(ValueError, match="SLUICEFS_CONFIG"):
         sluicefs.connect()
+
+
+def test_nothing_changes_by_a_path_in_a_read_only_mount(fs, mounted, tmp_path):
+    (mounted / "f").write_bytes(b"kept")
+    subprocess.run(["mount", "--bind", "-o", "ro", mounted, tmp_path], check=True, timeout=60)
+    try:
+        for change in (
+            lambda: sluicefs.open(tmp_path / "f", "w"),
+            lambda: fs.open(tmp_path / "f", "r+"),
+            lambda: fs.write_from(tmp_path / "f", b""),
+            lambda: fs.remove(tmp_path / "f"),
+            lambda: fs.chmod(tmp_path / "f", 0),
+            lambda: fs.mkdir(tmp_path / "d"),
+        ):
+            with pytest.raises(OSError, match="read-only mount"):
+                change()
+        assert sluicefs.read_many([tmp_path / "f"]) == fs.read_many([tmp_path / "f"]) == [b"kept"]
+    finally:
+        subprocess.run(["umount", tmp_path], check=True, timeout=60)
 
 
 def test_trees_are_walked_and_removed_without_following_links(fs, folder, stored):

@@ -1,3 +1,4 @@
+import multiprocessing
 import subprocess
 import sys
 from pathlib import Path
@@ -32,3 +33,29 @@ def test_dataloader_workers_read_with_their_parents_connection(fs, stored, data,
         Pieces(fs, stored), None, num_workers=2, multiprocessing_context=method, timeout=120
     )
     assert b"".join(loader) == data[:4_000_000]
+
+
+def write_and_leave(file):
+    with pytest.raises(OSError, match="seek first"):
+        file.write(b"child")
+    file.seek(6)
+    file.write(b"child")
+
+
+def test_a_worker_may_not_write_at_its_parents_position_and_its_exit_commits(fs, folder):
+    with fs.open(f"{folder}/f", "wb", 0) as file:
+        worker = multiprocessing.get_context("fork").Process(target=write_and_leave, args=[file])
+        worker.start()
+        worker.join(60)
+        file.write(b"parent")
+    assert (worker.exitcode, fs.read_many([f"{folder}/f"])) == (0, [b"parentchild"])
+
+
+def test_exit_commits_a_file_that_is_still_open(fs, folder):
+    program = f"""
+import ctypes, sluicefs
+file = sluicefs.connect().open("{folder}/f", "wb", 0)
+file.write(b"saved")
+ctypes.CDLL(None).exit(0)"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
+    assert fs.read_many([f"{folder}/f"]) == [b"saved"]

@@ -100,3 +100,19 @@ def test_an_outage_does_not_pass_for_a_missing_file(stored, question):
     assert fs.exists(f"default/{stored}")
     with nodes.stopped(), pytest.raises(TimeoutError):
         getattr(fs, question)(f"default/{stored}")
+
+
+def test_no_move_loses_a_file_or_a_link(folder, mounted):
+    fs, top = fsspec.filesystem("sluicefs"), f"default/{folder}"
+    fs.pipe_file(f"{top}/p/sub/f", b"kept")
+    (mounted / "p/latest").symlink_to("sub")
+    (mounted / "p/dangling").symlink_to("nowhere")
+    (mounted / "alias").symlink_to("p/sub")
+    for source, into in [("p", "p/q"), ("p", "p/sub"), ("p/", "alias"), ("p/*", "p/sub/new/")]:
+        with pytest.raises(OSError, match="Errno 22"):
+            fs.mv(f"{top}/{source}", f"{top}/{into}", recursive=True)
+    fs.mv(f"{top}/p", f"{top}/renamed/", recursive=True)
+    fs.mv(f"{top}/renamed/*", f"{top}/copied/", recursive=True)
+    assert (mounted / "copied/latest/f").read_bytes() == b"kept"
+    assert os.readlink(mounted / "copied/dangling") == "nowhere"
+    assert os.listdir(mounted / "renamed") == []

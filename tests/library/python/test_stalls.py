@@ -25,13 +25,25 @@ def test_other_threads_run_and_ctrl_c_stops_a_read_for_good(fs, stored, data):
     assert not any(buffer)
 
 
-@pytest.mark.parametrize("call", ["read_into", "read_many"])
-def test_a_timeout_raises_and_the_next_call_works(fs, stored, data, call):
+def test_nothing_is_written_after_many_reads_are_interrupted(fs, stored, data):
     buffer = bytearray(len(data))
-    arguments = (stored, buffer) if call == "read_into" else ([stored], [buffer])
-    with nodes.stopped(), pytest.raises(TimeoutError):
-        getattr(fs, call)(*arguments, timeout=0.2)
+    fs.read_into(stored, buffer)
+    # Opened last, so that its reads go to the targets with no question to the leader.
+    handle = fs._native.open(stored, os.O_RDONLY)
+    with nodes.stopped(), pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        handle.gather([(memoryview(buffer)[:9_000_000], range(0, 9_000_000, 30_000), 30_000)])
+    buffer[:] = bytes(len(data))
     assert fs.read_many([stored]) == [data] and not any(buffer)
+
+
+def test_a_timeout_raises_and_the_next_call_works(fs, stored, data):
+    with nodes.stopped():
+        with pytest.raises(TimeoutError):
+            fs.read_into(stored, bytearray(1), timeout=0.2)
+        with pytest.raises(TimeoutError):
+            fs.read_many([stored], timeout=0.2)
+    assert fs.read_many([stored]) == [data]
 
 
 def test_an_outage_does_not_pass_for_a_missing_file(stored):
