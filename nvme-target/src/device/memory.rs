@@ -202,6 +202,21 @@ impl State {
         Ok(range)
     }
 
+    /// Starts a read's first block on its way to the cache, as a drive would start its DMA. The
+    /// reactor parses other commands meanwhile.
+    fn prefetch(&self, io: &Io) {
+        let range = io.spans.first().and_then(|&span| self.range(span).ok()).unwrap_or_default();
+        for _line in self.bytes[range].chunks(64).take(BLOCK_BYTES / 64) {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: it is only a hint, and every x86-64 processor has it.
+            unsafe {
+                std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(
+                    _line.as_ptr().cast(),
+                );
+            }
+        }
+    }
+
     fn read(&self, io: &mut Io) -> io::Result<()> {
         let (spans, buffer) = io.parts();
         for span in spans {
@@ -268,6 +283,9 @@ impl State {
 impl Queue for MemoryQueue {
     fn submit(&mut self, io: Io) {
         let changes = if io.kind == IoKind::Flush { self.state.read().changes } else { 0 };
+        if io.kind == IoKind::Read {
+            self.state.read().prefetch(&io);
+        }
         self.submitted.push_back((io, changes));
     }
 
