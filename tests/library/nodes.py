@@ -19,6 +19,17 @@ def wait_for(what, holds, seconds=60):
         time.sleep(0.01)
 
 
+def answer(call):
+    """For a call with a short timeout, which may meet an election that an earlier stop caused."""
+    deadline = time.monotonic() + 60
+    while True:
+        try:
+            return call()
+        except TimeoutError:
+            if time.monotonic() > deadline:
+                raise
+
+
 def _is_stopped(pid):
     return all(") T " in stat.read_text() for stat in Path(f"/proc/{pid}/task").glob("*/stat"))
 

@@ -4,7 +4,6 @@
  */
 #define _GNU_SOURCE
 #include <errno.h>
-#include <signal.h>
 #include <sluicefs.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -68,13 +67,12 @@ static void cancelled_batch(char **nodes) {
     CHECK(sluicefs_batch_wait(batch, 1, 1, &event, NULL) == 0);
 
     CHECK(sluicefs_read(file, found, BYTES, 0, 0) == BYTES && !sluicefs_read(file, found, 1, BYTES, 0));
-    for (char **node = nodes; *node; node++) kill(atoi(*node), SIGSTOP);
-    usleep(50000);
+    stop_nodes(nodes);
     int failed = sluicefs_batch_submit(batch, 1, requests) ||
                  sluicefs_batch_wait(batch, 1, 1, &event, &(struct timespec){0, 100000000}) ||
                  sluicefs_batch_cancel(batch);
     memset(found, 0, BYTES);
-    for (char **node = nodes; *node; node++) kill(atoi(*node), SIGCONT);
+    wake_nodes(nodes);
     CHECK(!failed && sluicefs_batch_wait(batch, 1, 1, &event, NULL) == 1);
     CHECK(event.cookie == &event && event.result == -ECANCELED && !sluicefs_batch_destroy(batch));
     CHECK(sluicefs_read(file, expected, BYTES, 0, 0) == BYTES);

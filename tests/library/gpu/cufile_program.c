@@ -11,7 +11,6 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <signal.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -75,12 +74,11 @@ static void cancelled_batch(const char *path, CUdeviceptr gpu, char **nodes) {
     CUfileIOParams_t request = part(file, gpu, 0);
     unsigned waiting = 1, ended = 1;
     CHECK(!cuFileBatchIOSetUp(&batch, 1).err);
-    for (char **node = nodes; *node; node++) kill(atoi(*node), SIGSTOP);
-    usleep(50000);
+    stop_nodes(nodes);
     int failed = cuFileBatchIOSubmit(batch, 1, &request, 0).err ||
                  cuFileBatchIOGetStatus(batch, 1, &waiting, &event, &(struct timespec){0, 100000000}).err ||
                  cuFileBatchIOCancel(batch).err;
-    for (char **node = nodes; *node; node++) kill(atoi(*node), SIGCONT);
+    wake_nodes(nodes);
     CHECK(!failed && waiting == 0);
     CHECK(!cuFileBatchIOGetStatus(batch, 1, &ended, &event, NULL).err && ended == 1);
     CHECK(event.status == CUFILE_CANCELED);

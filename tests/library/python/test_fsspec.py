@@ -97,7 +97,7 @@ def test_moves_are_renames_and_transactions_publish_only_on_success(folder, moun
 @pytest.mark.parametrize("question", ["exists", "isfile", "isdir"])
 def test_an_outage_does_not_pass_for_a_missing_file(stored, question):
     fs = fsspec.filesystem("sluicefs", timeout=0.5)
-    assert fs.exists(f"default/{stored}")
+    assert nodes.answer(lambda: fs.exists(f"default/{stored}"))
     with nodes.stopped(), pytest.raises(TimeoutError):
         getattr(fs, question)(f"default/{stored}")
 

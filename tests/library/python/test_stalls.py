@@ -47,7 +47,7 @@ def test_a_timeout_raises_and_the_next_call_works(fs, stored, data):
 
 
 def test_an_outage_does_not_pass_for_a_missing_file(stored):
-    fs = sluicefs.connect("default", timeout=0.5)
+    fs = nodes.answer(lambda: sluicefs.connect("default", timeout=0.5))
     with fs, nodes.stopped(), pytest.raises(TimeoutError, match="nodes are running"):
         fs.exists(stored)
 
