@@ -13,7 +13,6 @@ use crate::error::{Error, Result};
 
 const IDENTITY_BYTES: usize = 8192;
 const VERSION: &[u8] = b"sluicefs 1";
-const FUSE_SUPER_MAGIC: rustix::fs::FsWord = 0x6573_5546;
 
 /// What a mount says of itself, so that a library can reach the same files without it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -71,7 +70,7 @@ impl MountIdentity {
     /// `None` unless the file is on one of our mounts.
     pub fn of(file: BorrowedFd<'_>) -> Option<Self> {
         // Any other driver could give the number a meaning of its own.
-        rustix::fs::fstatfs(file).ok().filter(|found| found.f_type == FUSE_SUPER_MAGIC)?;
+        rustix::fs::fstatfs(file).ok().filter(|found| found.f_type == libc::FUSE_SUPER_MAGIC)?;
         let mut answer = [0u8; IDENTITY_BYTES];
         // SAFETY: FUSE writes no more than the size that the number holds.
         let code =

@@ -56,14 +56,7 @@ pub fn new_time(time: TimeOrNow) -> NewTime {
 }
 
 pub fn open_options(flags: i32) -> OpenOptions {
-    let access = flags & libc::O_ACCMODE;
-    OpenOptions {
-        read: access != libc::O_WRONLY,
-        write: access != libc::O_RDONLY,
-        execute: flags & FMODE_EXEC != 0,
-        truncate: flags & libc::O_TRUNC != 0,
-        exclusive: flags & libc::O_EXCL != 0,
-    }
+    OpenOptions { execute: flags & FMODE_EXEC != 0, ..OpenOptions::of_flags(flags) }
 }
 
 #[cfg(test)]

@@ -23,7 +23,6 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use fuser::{Config, MountOption, Session, SessionACL};
-use rustix::fs::FsWord;
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 use sluicefs_client::{Filesystem, MountIdentity};
@@ -116,10 +115,9 @@ pub fn is_dead(path: &Path) -> bool {
 
 /// Whether the folder `path` is the root of a FUSE mount.
 pub fn is_mounted(path: &Path) -> bool {
-    const FUSE_SUPER_MAGIC: FsWord = 0x6573_5546;
     let device = |path: &Path| rustix::fs::stat(path).map(|stat| stat.st_dev);
     device(path) != device(&path.join(".."))
-        && rustix::fs::statfs(path).is_ok_and(|statfs| statfs.f_type == FUSE_SUPER_MAGIC)
+        && rustix::fs::statfs(path).is_ok_and(|statfs| statfs.f_type == libc::FUSE_SUPER_MAGIC)
 }
 
 /// Takes a mount out of the tree at once, even if it is in use or its daemon has died.

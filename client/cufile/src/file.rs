@@ -1,7 +1,7 @@
 //! Files: ours are opened again through the client, and the rest are NVIDIA's.
 
 use std::ffi::c_void;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::fs::{Advice, OFlags};
@@ -28,14 +28,14 @@ pub struct File {
 }
 
 impl File {
-    fn open(identity: &MountIdentity, fd: BorrowedFd<'_>, raw: RawFd) -> Result<Self> {
+    fn open(identity: &MountIdentity, fd: BorrowedFd<'_>) -> Result<Self> {
         let failed = |cause: rustix::io::Errno| Error::local(libc::EIO, cause);
         rustix::fs::fsync(fd).map_err(failed)?;
         let access = rustix::fs::fcntl_getfl(fd).map_err(failed)? & OFlags::ACCMODE;
         let options = OpenOptions::from_flags(access.bits().cast_signed())?;
         let inode = InodeId(rustix::fs::fstat(fd).map_err(failed)?.st_ino);
         let handle = connect(identity)?.open_inode(inode, options)?;
-        Ok(Self { handle, fd: raw, is_writable: options.write })
+        Ok(Self { handle, fd: fd.as_raw_fd(), is_writable: options.write })
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
@@ -120,10 +120,10 @@ pub unsafe extern "C" fn cuFileHandleRegister(
         let described = descriptor.as_ref().filter(|_| !handle.is_null());
         let described = described.ok_or_else(|| invalid("a null pointer"))?;
         let raw = Some(described.handle.fd).filter(|&fd| described.kind == HANDLE_IS_FD && fd >= 0);
-        if let Some((raw, fd)) = raw.map(|raw| (raw, BorrowedFd::borrow_raw(raw)))
+        if let Some(fd) = raw.map(|raw| BorrowedFd::borrow_raw(raw))
             && let Some(identity) = MountIdentity::of(fd)
         {
-            let file = File::open(&identity, fd, raw).inspect_err(|error| notice(error))?;
+            let file = File::open(&identity, fd).inspect_err(|error| notice(error))?;
             handle.write(FILES.add(file));
             return Ok(Status::SUCCESS);
         }

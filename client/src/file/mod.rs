@@ -53,19 +53,26 @@ impl OpenOptions {
     /// For reading and writing, as it is.
     pub const UPDATE: Self = Self { write: true, ..Self::READ };
 
-    /// From the flags of `open(2)`. It refuses those that it could not honour.
+    /// What the flags of `open(2)` say of these options.
+    pub fn of_flags(flags: i32) -> Self {
+        let access = flags & libc::O_ACCMODE;
+        Self {
+            read: access != libc::O_WRONLY,
+            write: access != libc::O_RDONLY,
+            execute: false,
+            truncate: flags & libc::O_TRUNC != 0,
+            exclusive: flags & libc::O_EXCL != 0,
+        }
+    }
+
+    /// The same for a caller with no kernel: it refuses flags that it could not honour.
     pub fn from_flags(flags: i32) -> Result<Self> {
         use libc::{O_ACCMODE, O_CLOEXEC, O_CREAT, O_DIRECT, O_EXCL, O_NOATIME, O_TRUNC};
         let known = O_ACCMODE | O_CREAT | O_EXCL | O_TRUNC | O_CLOEXEC | O_DIRECT | O_NOATIME;
-        let (access, has) = (flags & O_ACCMODE, |flag| flags & flag != 0);
-        if has(!known) || access == O_ACCMODE {
-            return Err(Error::local(
-                libc::EINVAL,
-                format_args!("can't open with flags {flags:#o}"),
-            ));
+        if flags & !known != 0 || flags & O_ACCMODE == O_ACCMODE {
+            return Err(Error::local(libc::EINVAL, format!("can't open with flags {flags:#o}")));
         }
-        let (read, write) = (access != libc::O_WRONLY, access != libc::O_RDONLY);
-        Ok(Self { read, write, execute: false, truncate: has(O_TRUNC), exclusive: has(O_EXCL) })
+        Ok(Self::of_flags(flags))
     }
 }
 

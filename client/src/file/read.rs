@@ -89,13 +89,6 @@ impl File {
         self.persevere(offset, || self.read_range(range.clone(), sequential)).await
     }
 
-    async fn refresh(&self) -> Result<()> {
-        let asked = self.client.cluster.environment().clock.now();
-        let inode = self.client.get_inode(self.id()).await?;
-        self.inode.state.lock().map.confirm(&inode, asked);
-        Ok(())
-    }
-
     /// Tries a read at `offset` for as long as that could help.
     pub(super) async fn persevere<T, F>(&self, offset: u64, attempt: impl Fn() -> F) -> Result<T>
     where
@@ -131,7 +124,8 @@ impl File {
         if dirty {
             self.inode.settle().await;
         } else if doubtful {
-            self.refresh().await?;
+            let inode = self.client.get_inode(self.id()).await?;
+            self.inode.state.lock().map.confirm(&inode, now);
         }
         // The old bytes of a range whose write was lost would be wrong ones.
         self.check_saved()

@@ -26,7 +26,7 @@ const FLUSHES_FROM_HOST: c_int = 1;
 pub struct Gpu {
     pub name: String,
     pub pci_address: String,
-    pub(super) place: PciPlace,
+    pub place: PciPlace,
     pub(super) exports_dma_buf: bool,
     /// Why no NIC may write to it, if none may.
     pub(super) no_rdma: Option<&'static str>,
@@ -146,11 +146,6 @@ impl Gpu {
 
     pub(super) fn enter(&self) -> Result<Current> {
         Current::push(self.context)
-    }
-
-    /// Where it is.
-    pub fn place(&self) -> &PciPlace {
-        &self.place
     }
 
     /// Starts `work` on our stream at once. `kept` is dropped when the GPU has done with it,

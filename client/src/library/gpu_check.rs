@@ -69,7 +69,7 @@ impl GpuReport {
         let direct = call(file.opened())?.live.check_rdma().clone().and_then(|()| {
             let export = memory.find_on_gpu().and_then(|(_, segments)| gpu::export(&segments[0]));
             let export = export.map_err(|why| why.to_string())?;
-            let nearest = export.nics.iter().min_by_key(|nic| gpu.place().distance_to(&nic.place));
+            let nearest = export.nics.iter().min_by_key(|nic| gpu.place.distance_to(&nic.place));
             let nic = nearest.filter(|_| direct_bytes > 0).ok_or(
                 "no RDMA path to the nodes works; see `sluicefs bench fabric --transport rdma`",
             )?;
