@@ -3,6 +3,8 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=schema");
     let schema = protox::compile(["control.proto"], ["schema"])?;
-    prost_build::Config::new().skip_debug([".sluicefs.v1.Access"]).compile_fds(schema)?;
+    let mut config = prost_build::Config::new();
+    config.skip_debug([".sluicefs.v1.Access"]).boxed(".sluicefs.v1.Response.answer.found");
+    config.compile_fds(schema)?;
     Ok(())
 }

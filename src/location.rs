@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use futures::executor::block_on;
+use sluicefs_client::config::ClientConfig;
 use sluicefs_client::{Caller, Cluster, Filesystem, Inode, InodeId, OpenOptions};
 
 use crate::config;
@@ -60,6 +61,12 @@ pub struct Remotes<'a> {
 impl<'a> Remotes<'a> {
     pub fn new(config: &'a config::Flag) -> Self {
         Self { config, cluster: None, open: Vec::new() }
+    }
+
+    /// Uses this cluster, and not the one that the command line names.
+    pub fn connect_to(&mut self, config: &ClientConfig) -> Result<()> {
+        self.cluster = Some(block_on(config.connect())?);
+        Ok(())
     }
 
     pub fn open(&mut self, name: &str) -> Result<Arc<Remote>> {

@@ -12,7 +12,7 @@ use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    bench, cat, cp, dev, device, fs, gpu_check, ls, mount, node, status, target, volume,
+    bench, cat, cp, dev, device, fs, gpu_check, layout, ls, mount, node, status, target, volume,
 };
 
 const USAGE_STATUS: u8 = 2;
@@ -59,6 +59,8 @@ enum Command {
     Ls(ls::Args),
     /// Print files, with no mount
     Cat(cat::Args),
+    /// Show where a file's bytes are: its extents, and the devices that hold them
+    Layout(layout::Args),
 }
 
 /// A failure that has had its line already.
@@ -86,6 +88,7 @@ fn main() -> ExitCode {
         Command::Cp(args) => cp::run(&args, &config),
         Command::Ls(args) => ls::run(&args, &config),
         Command::Cat(args) => cat::run(&args, &config),
+        Command::Layout(args) => layout::run(&args, &config),
     };
     result.map_or_else(|error| fail(&error), |()| ExitCode::SUCCESS)
 }

@@ -157,7 +157,8 @@ impl Cluster {
     where
         T: TryFrom<Answer, Error = Failure>,
     {
-        self.call(group, Ask::Query(Query { caller: Some(caller.clone()), kind: Some(kind) })).await
+        let query = Query { caller: Some(caller.clone()), kind: Some(kind), session: 0 };
+        self.call(group, Ask::Query(query)).await
     }
 
     /// Asks the group's leader, wherever it is, until it answers or the timeout passes. The request
@@ -166,6 +167,10 @@ impl Cluster {
     where
         T: TryFrom<Answer, Error = Failure>,
     {
+        Ok(T::try_from(self.ask(group, ask).await?)?)
+    }
+
+    pub(crate) async fn ask(&self, group: GroupId, ask: Ask) -> Result<Answer> {
         let (mut retry, mut patience) = (self.retry(), FIRST_PATIENCE);
         let (mut next, mut failed, mut turn) = (None, None, 0);
         loop {
@@ -187,7 +192,7 @@ impl Cluster {
                     if self.0.leaders.lock().insert(group, node) != Some(node) {
                         self.0.leader_found.notify(usize::MAX);
                     }
-                    return Ok(T::try_from(answer)?);
+                    return Ok(answer);
                 }
                 Some(Err(LinkError::Refused(failure))) => return Err(failure.into()),
                 Some(Err(LinkError::Broken(cause))) => cause,

@@ -65,6 +65,11 @@ pub trait Clock: Send + Sync {
     /// Time since the Unix epoch.
     fn unix_time(&self) -> Duration;
 
+    /// The same as inodes have it.
+    fn unix_ns(&self) -> i64 {
+        self.unix_time().as_nanos().try_into().unwrap_or(i64::MAX)
+    }
+
     /// Ends after `duration`.
     fn sleep(&self, duration: Duration) -> BoxFuture<'static, ()>;
 

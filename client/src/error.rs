@@ -53,6 +53,9 @@ pub enum Error {
     /// The file was not opened for that.
     #[error("the file is not open for that")]
     WrongAccess,
+    /// The filesystem was opened for reading only.
+    #[error("the filesystem is read-only here")]
+    ReadOnly,
     /// The client has too many different files open.
     #[error("this client has too many files open")]
     TooManyOpen,
@@ -107,6 +110,7 @@ impl Error {
             Self::Refused(failure) => errno(failure.code()),
             Self::NoSpace => libc::ENOSPC,
             Self::WrongAccess | Self::Closed => libc::EBADF,
+            Self::ReadOnly => libc::EROFS,
             Self::Cancelled => libc::ECANCELED,
             Self::Local { errno, .. } => *errno,
             Self::TooManyOpen => libc::ENFILE,
@@ -134,9 +138,14 @@ fn errno(code: Code) -> i32 {
         Code::QuotaExceeded => libc::EDQUOT,
         Code::TooManyLinks => libc::EMLINK,
         Code::Unsupported => libc::EOPNOTSUPP,
-        Code::Unspecified | Code::NotLeader | Code::Busy | Code::SessionExpired | Code::Fenced => {
-            libc::EIO
-        }
+        Code::NoXattr => libc::ENODATA,
+        Code::XattrTooLarge => libc::E2BIG,
+        Code::XattrNameRange => libc::ERANGE,
+        Code::XattrsFull => libc::ENOSPC,
+        Code::Locked => libc::EAGAIN,
+        Code::TooManyLocks => libc::ENOLCK,
+        Code::Unspecified | Code::NotLeader | Code::Busy | Code::SessionExpired => libc::EIO,
+        Code::Fenced | Code::Recalling | Code::Contended | Code::Lost => libc::EIO,
     }
 }
 

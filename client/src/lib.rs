@@ -9,11 +9,16 @@
 //! Raft. A read looks up the file's extents and gets the bytes from any copy, ahead of need when
 //! reads are sequential.
 //!
+//! A client that takes leases answers from its `cache` of names, attributes and maps until they are
+//! recalled, and packs small files that it makes in `bulk` into shared stripes.
+//!
 //! That logic is plain `async` Rust over an [`Environment`], and names no runtime, so the simulator
 //! runs it as it is. [`Cluster::connect`] gives it the real one: the client's own I/O threads. Its
 //! futures can be awaited anywhere, or run with `futures::executor::block_on`, and dropping one
 //! harms nothing, though a change that was under way may still happen.
 
+mod bulk;
+mod cache;
 mod cluster;
 pub mod config;
 mod environment;
@@ -36,14 +41,17 @@ pub use sluicefs_fabric::{
     BufferPool, CallerMemory, DeviceAddress, ShardOp, ShardOutput, TransportChoice,
 };
 pub use sluicefs_proto::id::InodeId;
-pub use sluicefs_proto::message::{Caller, Inode, Listing, NewTime, SetAttributes};
+pub use sluicefs_proto::message::{
+    Allocate, Caller, Inode, Listing, Lock, NewTime, Recall, Rename, SetAttributes, SetXattr,
+};
 
+pub use self::cache::Receipt;
 pub use self::cluster::Cluster;
 pub use self::environment::{Clock, Environment, LinkError, Metadata, Shards};
 pub use self::error::{Error, Result};
-pub use self::file::{Data, File, Held, OpenOptions, Position};
-pub use self::filesystem::{Filesystem, Space};
+pub use self::file::{Data, File, Held, OpenOptions, Placed, Position, Sought};
+pub use self::filesystem::{Filesystem, NewMode, Space};
 pub use self::mounts::{MountIdentity, Mounted};
-pub use self::options::{Access, Credential, Options};
+pub use self::options::{Access, Credential, Manner, Options};
 pub use self::path::this_process;
 pub use self::stripe::{Placement, StripeIo};

@@ -50,7 +50,7 @@ impl Default for Options {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
             timeout: Duration::from_secs(120),
-            memory_bytes: 512 << 20,
+            memory_bytes: 640 << 20,
             chunk_bytes: 2 << 20,
             io_threads: cores.div_ceil(8).min(8),
             digests: true,
@@ -60,10 +60,20 @@ impl Default for Options {
     }
 }
 
-/// Each of these has a quarter of the memory: chunks being filled, chunks being put, read-ahead,
-/// and free buffers.
+/// Each of these has a fifth of the memory: chunks being filled, chunks being put, read-ahead,
+/// blocks of packed files, and free buffers.
 impl Options {
     pub(crate) fn memory_share_bytes(&self) -> usize {
-        self.memory_bytes / 4
+        self.memory_bytes / 5
     }
+}
+
+/// How to use a filesystem.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Manner {
+    /// Take leases: answer from a cache, and commit small files that are made in bulk together.
+    /// If such a client dies or pauses, it delays the others until its leases end.
+    pub leases: bool,
+    /// Refuse every change. Locks can still be taken.
+    pub read_only: bool,
 }

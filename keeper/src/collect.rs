@@ -69,7 +69,7 @@ impl Keeper {
         filesystem: FilesystemId,
     ) -> Option<Garbage> {
         let kind = Some(query::Kind::GetGarbage(GetGarbage {}));
-        let ask = Ask::Query(Query { caller: Some(Caller::default()), kind });
+        let ask = Ask::Query(Query { caller: Some(Caller::default()), kind, session: 0 });
         let environment = self.cluster.environment();
         let call = environment.metadata.call(own, filesystem.into(), ask);
         environment.within(INTERVAL * 5, call).await?.ok()?.try_into().ok()

@@ -14,13 +14,16 @@ use sluicefs_raft::{
     Apply, Log, LogWrite, Members, Refusal, Replica, ReplicaConfig, Result, Rows, StateFiles, TICK,
 };
 
-use crate::refusal::{into_answer, settle};
+use crate::refusal::{Checked, settle};
 use crate::service::{CHORE_INTERVAL, Plan, Sender, Service, View, decode_answer};
 use crate::{cluster, filesystem};
 
 /// A group's first voter stands at these ticks after it starts, if it knows no leader, so that a
 /// new group needn't wait out an election timeout.
 const EARLY_CAMPAIGN_TICKS: [u64; 3] = [1, 3, 6];
+/// Well within the time that a client gives a silent node.
+const HOLD_FOR: Duration = Duration::from_secs(1);
+const MAX_HELD: usize = 1 << 16;
 
 /// Which group to open.
 pub enum Role {
@@ -60,10 +63,24 @@ pub enum Output {
     Host(Filesystem),
 }
 
+#[derive(Clone, Copy)]
+struct Origin {
+    token: u64,
+    sender: Sender,
+    /// The tenure at which the request came.
+    since: Duration,
+}
+
 enum Waiting {
     Chore,
-    Proposal { token: u64 },
-    Read { token: u64, ask: Ask },
+    Proposal(Origin),
+    Read(Origin, Ask),
+}
+
+/// What the service is not ready for.
+enum Held {
+    Request(Ask),
+    Answer(Answer),
 }
 
 /// One member of one group. Give it inputs, then call [`drive`](Self::drive). An error is fatal.
@@ -76,6 +93,7 @@ pub struct Group {
     watch: Option<cluster::Watch>,
     waiting: BTreeMap<u64, Waiting>,
     last_waiting: u64,
+    held: Vec<(Origin, Held)>,
     outputs: Vec<Output>,
     ticks: u64,
     /// The last term that this member led, and for how long it has.
@@ -116,6 +134,7 @@ impl Group {
             watch,
             waiting: BTreeMap::new(),
             last_waiting: 0,
+            held: Vec::new(),
             outputs: Vec::new(),
             ticks: 0,
             term: 0,
@@ -140,19 +159,69 @@ impl Group {
             self.refuse(token, Refusal::NotLeader(self.replica.leader()));
             return Ok(());
         }
-        let plan = self.serve(now, |service, view| settle(service.plan(view, sender, ask)))?;
+        let origin = Origin { token, sender, since: self.tenure };
+        self.plan(now, origin, |service, view| service.plan(view, sender, ask))
+    }
+
+    fn plan(
+        &mut self,
+        now: Duration,
+        origin: Origin,
+        planner: impl FnOnce(&mut dyn Service, &View) -> Checked<Plan>,
+    ) -> Result<()> {
+        let overdue = self.is_overdue(origin);
+        let plan =
+            self.serve(now, |service, view| settle(planner(service, &View { overdue, ..*view })))?;
         let accepted = match plan.unwrap_or_else(|failure| Plan::Answer(Answer::Failure(failure))) {
             Plan::Answer(answer) => {
-                self.outputs.push(Output::Answer { token, answer });
+                self.outputs.push(Output::Answer { token: origin.token, answer });
                 Ok(())
             }
             Plan::Propose(command) => {
-                self.wait(Waiting::Proposal { token }, |replica, id| replica.propose(id, command))
+                self.wait(Waiting::Proposal(origin), |replica, id| replica.propose(id, command))
             }
-            Plan::Read(ask) => self.wait(Waiting::Read { token, ask }, Replica::read),
+            Plan::Read(ask) => self.wait(Waiting::Read(origin, ask), Replica::read),
+            Plan::Hold(ask) => self.hold(origin, Held::Request(ask)),
         };
-        if let Err(refusal) = accepted {
-            self.refuse(token, refusal);
+        accepted.unwrap_or_else(|refusal| self.refuse(origin.token, refusal));
+        Ok(())
+    }
+
+    fn answer(
+        &mut self,
+        now: Duration,
+        origin: Origin,
+        mut answer: Answer,
+        fresh: bool,
+    ) -> Result<()> {
+        if self.serve(now, |service, view| service.may_answer(view, &mut answer, fresh))? {
+            self.outputs.push(Output::Answer { token: origin.token, answer });
+        } else if let Err(refusal) = self.hold(origin, Held::Answer(answer)) {
+            self.refuse(origin.token, refusal);
+        }
+        Ok(())
+    }
+
+    fn is_overdue(&self, origin: Origin) -> bool {
+        self.tenure >= origin.since + HOLD_FOR
+    }
+
+    fn hold(&mut self, origin: Origin, held: Held) -> std::result::Result<(), Refusal> {
+        if self.is_overdue(origin) || self.held.len() >= MAX_HELD {
+            return Err(Refusal::Busy);
+        }
+        self.held.push((origin, held));
+        Ok(())
+    }
+
+    fn retry_held(&mut self, now: Duration) -> Result<()> {
+        for (origin, held) in std::mem::take(&mut self.held) {
+            match held {
+                Held::Request(ask) => {
+                    self.plan(now, origin, |service, view| service.plan(view, origin.sender, ask))?;
+                }
+                Held::Answer(answer) => self.answer(now, origin, answer, false)?,
+            }
         }
         Ok(())
     }
@@ -187,17 +256,28 @@ impl Group {
             if self.tenure.as_millis().is_multiple_of(CHORE_INTERVAL.as_millis()) {
                 self.do_chores(now)?;
             }
+            self.retry_held(now)?;
         }
         Ok(())
     }
 
     /// Does the work that the inputs so far allow, and appends what the host must do.
     pub fn drive(&mut self, now: Duration, outputs: &mut Vec<Output>) -> Result<()> {
-        let mut events = Vec::new();
-        self.leads(now)?;
-        self.replica.drive(&mut events)?;
-        for event in events {
-            self.handle_event(now, event)?;
+        let mut progressed = self.service.take_progress();
+        // Each pass after the first needs a held request to have made progress.
+        loop {
+            if self.leads(now)? && progressed {
+                self.retry_held(now)?;
+            }
+            let mut events = Vec::new();
+            self.replica.drive(&mut events)?;
+            for event in events {
+                self.handle_event(now, event)?;
+            }
+            progressed = self.service.take_progress();
+            if !progressed || self.held.is_empty() {
+                break;
+            }
         }
         if let Some(watch) = &mut self.watch {
             let index = self.replica.applied_index();
@@ -219,22 +299,20 @@ impl Group {
             Event::Send { to, message } => self.outputs.push(Output::Send { to, message }),
             Event::Persist(write) => self.outputs.push(Output::Persist(write)),
             Event::Applied { token: id, reply } => {
-                if let Some(Waiting::Proposal { token }) = self.waiting.remove(&id) {
-                    self.outputs.push(Output::Answer { token, answer: decode_answer(&reply) });
+                if let Some(Waiting::Proposal(origin)) = self.waiting.remove(&id) {
+                    self.answer(now, origin, decode_answer(&reply), true)?;
                 }
             }
             Event::Readable { token: id } => {
-                if let Some(Waiting::Read { token, ask }) = self.waiting.remove(&id) {
-                    let answer =
-                        self.serve(now, |service, view| into_answer(service.read(view, ask)))?;
-                    self.outputs.push(Output::Answer { token, answer });
+                if let Some(Waiting::Read(origin, ask)) = self.waiting.remove(&id) {
+                    self.plan(now, origin, |service, view| service.read(view, ask))?;
                 }
             }
             Event::Aborted { token: id } => {
-                if let Some(Waiting::Proposal { token } | Waiting::Read { token, .. }) =
+                if let Some(Waiting::Proposal(origin) | Waiting::Read(origin, _)) =
                     self.waiting.remove(&id)
                 {
-                    self.refuse(token, Refusal::NotLeader(self.replica.leader()));
+                    self.refuse(origin.token, Refusal::NotLeader(self.replica.leader()));
                 }
             }
         }
@@ -244,10 +322,15 @@ impl Group {
     /// Whether this member leads. The first call in a term starts the service afresh.
     fn leads(&mut self, now: Duration) -> Result<bool> {
         let leads = self.replica.is_leader();
+        if !leads || self.term != self.replica.term() {
+            for (origin, _) in std::mem::take(&mut self.held) {
+                self.refuse(origin.token, Refusal::NotLeader(self.replica.leader()));
+            }
+        }
         if leads && self.term != self.replica.term() {
             self.term = self.replica.term();
             self.tenure = Duration::ZERO;
-            self.service.begin_term();
+            self.service.begin_term(self.term);
             self.do_chores(now)?;
         }
         Ok(leads)
@@ -270,7 +353,7 @@ impl Group {
             (self.node, self.tenure, self.replica.applied_index());
         let service = self.service.as_mut();
         self.replica.with_rows(|rows: &dyn Rows| {
-            call(service, &View { rows, leader, applied_index, now, tenure })
+            call(service, &View { rows, leader, applied_index, now, tenure, overdue: false })
         })
     }
 

@@ -29,6 +29,8 @@ pub struct View<'a> {
     pub now: Duration,
     /// How long this term has lasted, counted in ticks so that a pause of the node adds nothing.
     pub tenure: Duration,
+    /// The request has been held for as long as it can be.
+    pub overdue: bool,
 }
 
 pub enum Plan {
@@ -37,16 +39,28 @@ pub enum Plan {
     Propose(Vec<u8>),
     /// Call [`Service::read`] once a quorum has confirmed the leader.
     Read(Ask),
+    /// Plan it again after some progress, or a tick. One that is overdue is told `BUSY` instead.
+    Hold(Ask),
 }
 
 /// A service keeps only what a new leader can do without.
 pub trait Service: Send {
     /// Forgets what was learnt in an earlier term.
-    fn begin_term(&mut self);
+    fn begin_term(&mut self, term: u64);
 
     fn plan(&mut self, view: &View, sender: Sender, ask: Ask) -> Checked<Plan>;
 
-    fn read(&mut self, view: &View, ask: Ask) -> Checked<Answer>;
+    fn read(&mut self, view: &View, ask: Ask) -> Checked<Plan>;
+
+    /// Whether what a command returned can be sent yet. It is `fresh` at the first asking.
+    fn may_answer(&mut self, _view: &View, _answer: &mut Answer, _fresh: bool) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// Whether anything has happened, since the last call, that what is held may be waiting for.
+    fn take_progress(&mut self) -> bool {
+        false
+    }
 
     /// Commands that the leader proposes by itself. Called at each [`CHORE_INTERVAL`] from zero.
     fn chores(&mut self, view: &View) -> Result<Vec<Vec<u8>>>;

@@ -12,10 +12,14 @@ const STAT_BLOCK_BYTES: u64 = 512;
 /// The kernel's own open flag for `execve`.
 const FMODE_EXEC: i32 = 0x20;
 
-pub fn kind(inode: &Inode) -> FileType {
+fn kind(inode: &Inode) -> FileType {
     match inode.mode & mode::TYPE {
         mode::DIRECTORY => FileType::Directory,
         mode::SYMLINK => FileType::Symlink,
+        mode::FIFO => FileType::NamedPipe,
+        mode::SOCKET => FileType::Socket,
+        mode::BLOCK_DEVICE => FileType::BlockDevice,
+        mode::CHARACTER_DEVICE => FileType::CharDevice,
         _ => FileType::RegularFile,
     }
 }
@@ -34,7 +38,7 @@ pub fn file_attr(inode: &Inode) -> FileAttr {
         nlink: inode.links,
         uid: inode.uid,
         gid: inode.gid,
-        rdev: 0,
+        rdev: inode.device,
         blksize: PREFERRED_IO_BYTES,
         flags: 0,
     }

@@ -1,5 +1,7 @@
 //! The process behind a request. FUSE gives its uid, gid and thread id; the rest is in `/proc`.
 
+use std::time::{Duration, Instant};
+
 use fuser::Request;
 use sluicefs_client::{Caller, Result};
 
@@ -8,6 +10,11 @@ const NOBODY: u32 = 65_534;
 /// A call that is stuck gives way to these, which mean "stop", and not to SIGCHLD and its like.
 const STOPPING_SIGNALS: [i32; 6] =
     [libc::SIGKILL, libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGALRM];
+/// A thread that has woken has dealt with its answer after this much time on a core.
+const RUN_NS: u64 = 100_000;
+/// What a thread gets that is outside our pid namespace.
+const UNSEEN_WAIT: Duration = Duration::from_millis(10);
+const POLL: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy)]
 pub struct Process {
@@ -58,6 +65,31 @@ impl Process {
     /// Whether it has been told to stop. A process that we can't see is taken at its word.
     pub fn is_being_stopped(self) -> bool {
         self.status().is_none_or(|status| has_stopping_signal(&status))
+    }
+}
+
+/// How long the thread has been on a core, if it is ready to run.
+fn run_ns(thread: u32) -> Option<u64> {
+    let stat = std::fs::read(format!("/proc/{thread}/task/{thread}/stat")).ok()?;
+    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
+    after_name.starts_with(b" R").then(|| {
+        let times =
+            std::fs::read_to_string(format!("/proc/{thread}/schedstat")).unwrap_or_default();
+        times.split(' ').next().and_then(|ns| ns.parse().ok()).unwrap_or(0)
+    })
+}
+
+/// Waits until each of these threads, which have been sent answers, has run since.
+pub fn wait_until_run(mut threads: Vec<u32>, deadline: Instant) {
+    threads.sort_unstable();
+    threads.dedup();
+    if threads.first() == Some(&0) {
+        std::thread::sleep(UNSEEN_WAIT);
+    }
+    let mut ready: Vec<_> = threads.into_iter().filter_map(|it| Some((it, run_ns(it)?))).collect();
+    while !ready.is_empty() && Instant::now() < deadline {
+        std::thread::sleep(POLL);
+        ready.retain(|&(thread, before)| run_ns(thread).is_some_and(|now| now < before + RUN_NS));
     }
 }
 

@@ -16,8 +16,8 @@ pub struct Invalidator(mpsc::Sender<Order>);
 pub struct Orders(mpsc::Receiver<Order>);
 
 struct Order {
-    inode: INodeNo,
-    offset: u64,
+    /// An inode and an offset.
+    pages: Option<(INodeNo, u64)>,
     _done: oneshot::Sender<()>,
 }
 
@@ -29,9 +29,18 @@ pub fn channel() -> (Invalidator, Orders) {
 impl Invalidator {
     /// Starts to drop the pages from the one that holds `offset` on. The future ends when it has.
     pub fn drop_pages(&self, inode: INodeNo, offset: u64) -> impl Future<Output = ()> + use<> {
+        self.order(Some((inode, offset)))
+    }
+
+    /// Ends when the drops that have been started have.
+    pub fn catch_up(&self) -> impl Future<Output = ()> + use<> {
+        self.order(None)
+    }
+
+    fn order(&self, pages: Option<(INodeNo, u64)>) -> impl Future<Output = ()> + use<> {
         let (_done, dropped) = oneshot::channel();
         // If the mount is gone, so are its pages.
-        let _ = self.0.send(Order { inode, offset, _done });
+        let _ = self.0.send(Order { pages, _done });
         async move { _ = dropped.await }
     }
 }
@@ -39,7 +48,8 @@ impl Invalidator {
 impl Orders {
     pub fn carry_out(self, notifier: Notifier) -> io::Result<()> {
         let work = move || {
-            for Order { inode, offset, _done } in self.0 {
+            for Order { pages, _done } in self.0 {
+                let Some((inode, offset)) = pages else { continue };
                 let to_the_end = 0;
                 if let Err(error) = notifier.inval_inode(inode, offset.cast_signed(), to_the_end) {
                     tracing::debug!("the kernel kept the pages of inode {}: {error}", inode.0);

@@ -4,17 +4,18 @@
 //! from memory, that thread replies; if not, `dispatch` moves the call to the client's I/O thread,
 //! so no FUSE thread ever waits for the network.
 //!
-//! The kernel is told to cache no name and no attribute, which makes mounts coherent with each
-//! other. It keeps a file's pages from one open to the next only if the file is unchanged
-//! (`page_cache`), and drops them when the client learns of another's write (`invalidation`). Node
-//! ids are inode numbers and directory offsets are the cluster's cursors, so neither depends on this
-//! process.
+//! The kernel may cache a name or attributes only as `loans` under the client's leases, which makes
+//! mounts coherent with each other. It keeps a file's pages from one open to the next only if the
+//! file is unchanged (`page_cache`), and drops them when the client learns of another's write
+//! (`invalidation`). Node ids are inode numbers and directory offsets are the cluster's cursors, so
+//! neither depends on this process.
 
 mod attributes;
 mod caller;
 mod dispatch;
 mod handles;
 mod invalidation;
+mod loans;
 mod operations;
 mod page_cache;
 
@@ -27,6 +28,7 @@ use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 use sluicefs_client::{Filesystem, MountIdentity};
 
+use self::loans::Loans;
 use self::operations::Operations;
 
 const DEVICE: &str = "/dev/fuse";
@@ -87,6 +89,7 @@ impl Mount {
             MountOption::NoDev,
             MountOption::NoSuid,
         ];
+        config.mount_options.extend(filesystem.manner().read_only.then_some(MountOption::RO));
         if is_root() {
             // fuser passes the subtype on only when it mounts through the helper.
             config.mount_options.push(MountOption::CUSTOM(format!("subtype={SUBTYPE}")));
@@ -96,9 +99,11 @@ impl Mount {
             cause: error.to_string().split_whitespace().collect::<Vec<_>>().join(" "),
         };
         let (invalidator, orders) = invalidation::channel();
-        let operations = Operations::new(filesystem, identity.encode(), invalidator);
+        let (loans, recalls) = Loans::new(&filesystem);
+        let operations = Operations::new(filesystem, identity.encode(), invalidator, loans);
         let session = Session::new(operations, path, &config).map_err(refused)?;
         orders.carry_out(session.notifier()).map_err(refused)?;
+        recalls.carry_out(&session.notifier()).map_err(refused)?;
         Ok(Self(session))
     }
 

@@ -36,7 +36,6 @@ impl Mode {
         let mut flags = FopenFlags::empty();
         flags.set(FopenFlags::FOPEN_DIRECT_IO, self.direct);
         flags.set(FopenFlags::FOPEN_KEEP_CACHE, self.keeps_pages);
-        flags.set(FopenFlags::FOPEN_NOFLUSH, !self.writes);
         flags
     }
 }

@@ -8,6 +8,7 @@ pub mod id;
 pub mod limits;
 pub mod message;
 pub mod nvme;
+pub mod posix;
 pub mod shard;
 pub mod ticket;
 pub mod tls;

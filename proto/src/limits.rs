@@ -17,6 +17,30 @@ pub const MAX_NAME_BYTES: usize = 255;
 pub const MAX_TARGET_BYTES: usize = 4095;
 /// The largest file: 1 PiB.
 pub const MAX_FILE_BYTES: u64 = 1 << 50;
+/// The most extents in a file.
+pub const MAX_FILE_EXTENTS: u32 = 1 << 24;
+/// The most names of a file.
+pub const MAX_LINKS: u32 = 65_000;
+/// The longest value of an extended attribute. Its name is limited as a file's is.
+pub const MAX_XATTR_BYTES: usize = 64 << 10;
+/// The most extended attributes of an inode. Their names fit the 64 KiB that Linux can list.
+pub const MAX_XATTRS: u32 = 255;
+/// The most bytes in the names and values of one inode's extended attributes.
+pub const MAX_INODE_XATTR_BYTES: usize = 256 << 10;
+/// The most entries in an ACL.
+pub const MAX_ACL_ENTRIES: usize = 250;
+/// The most locked ranges of a file.
+pub const MAX_FILE_LOCKS: usize = 4096;
+/// The most write leases of a session.
+pub const MAX_WRITE_LEASES: usize = 4096;
+/// The most quota that a session can set aside.
+pub const MAX_RESERVED_BYTES: u64 = 256 << 20;
+/// Files below this size can be created under a write lease, and listings carry their maps.
+pub const SMALL_FILE_BYTES: u64 = 1 << 20;
+/// The most files in one pack.
+pub const MAX_PACK_FILES: usize = 2048;
+/// The most directories that those can be in.
+pub const MAX_PACK_DIRECTORIES: usize = 256;
 /// The longest stripe.
 pub const MAX_STRIPE_BYTES: u32 = 256 << 20;
 /// The most chunks in a stripe.
@@ -39,6 +63,8 @@ pub const STRIPE_RANGE: u64 = 1 << 20;
 
 /// How long a leader keeps a session that it does not hear from.
 pub const SESSION_TERM: Duration = Duration::from_secs(30);
+/// How long read leases last, from when their renewal was sent.
+pub const LEASE_TERM: Duration = Duration::from_secs(3);
 /// How long a ticket lasts. The nodes' clocks must agree to within half of it.
 pub const TICKET_TERM: Duration = Duration::from_secs(300);
 /// How often a node reports to the cluster's leader.

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::LazyLock;
 
 pub use generated::*;
 
@@ -20,6 +21,14 @@ pub mod mode {
     pub const DIRECTORY: u32 = 0o040_000;
     /// A symbolic link.
     pub const SYMLINK: u32 = 0o120_000;
+    /// A named pipe.
+    pub const FIFO: u32 = 0o010_000;
+    /// A character device.
+    pub const CHARACTER_DEVICE: u32 = 0o020_000;
+    /// A block device.
+    pub const BLOCK_DEVICE: u32 = 0o060_000;
+    /// A socket.
+    pub const SOCKET: u32 = 0o140_000;
     /// The bits that `chmod` sets.
     pub const PERMISSIONS: u32 = 0o7777;
     /// Set-user-id.
@@ -50,6 +59,70 @@ impl Inode {
     /// Whether it is a symbolic link.
     pub fn is_symlink(&self) -> bool {
         self.mode & mode::TYPE == mode::SYMLINK
+    }
+
+    /// The inode whose read lease covers its attributes: its directory, if that has its only name.
+    pub fn cover(&self) -> u64 {
+        if self.links == 1 && !self.is_directory() { self.parent } else { self.id }
+    }
+}
+
+impl Lock {
+    /// Whether both are of one holder.
+    pub fn has_owner_of(&self, other: &Self) -> bool {
+        let holder = |lock: &Self| (lock.session, lock.owner, lock.whole_file);
+        holder(self) == holder(other)
+    }
+
+    /// Whether they can't both be held.
+    pub fn excludes(&self, other: &Self) -> bool {
+        self.whole_file == other.whole_file
+            && !self.has_owner_of(other)
+            && (self.exclusive || other.exclusive)
+            && self.first <= other.last
+            && other.first <= self.last
+    }
+}
+
+impl Recall {
+    /// The inode that it is about.
+    pub fn subject_or_file(&self) -> u64 {
+        if self.file == 0 { self.subject } else { self.file }
+    }
+}
+
+impl PackedFile {
+    /// The file's attributes, with their defaults if the message lacks them.
+    pub fn attributes(&self) -> &Inode {
+        static NONE: LazyLock<Inode> = LazyLock::new(Inode::default);
+        self.inode.as_ref().unwrap_or_else(|| &NONE)
+    }
+
+    /// Its inode and its extent, once the log entry at `index` has recorded it.
+    pub fn recorded(&self, index: u64) -> (Inode, Option<Extent>) {
+        let given = self.attributes();
+        let length = u32::try_from(given.size).unwrap_or(u32::MAX);
+        let extent =
+            Extent { offset: 0, length, stripe: self.stripe, stripe_offset: self.stripe_offset };
+        let inode = Inode {
+            id: given.id,
+            mode: mode::FILE | given.mode & mode::PERMISSIONS,
+            uid: given.uid,
+            gid: given.gid,
+            links: 1,
+            size: given.size,
+            stored_bytes: given.size,
+            atime_ns: given.atime_ns,
+            mtime_ns: given.mtime_ns,
+            ctime_ns: given.ctime_ns,
+            data_version: index,
+            parent: given.parent,
+            version: index,
+            access_acl: given.access_acl.clone(),
+            extents: u32::from(length > 0),
+            ..Inode::default()
+        };
+        (inode, (length > 0).then_some(extent))
     }
 }
 
@@ -139,7 +212,7 @@ impl From<Code> for response::Answer {
 
 /// Lets a caller name the type of answer that it expects.
 macro_rules! answers {
-    ($($variant:ident($message:ident)),*) => {$(
+    ($($variant:ident($message:ty)),*) => {$(
         impl TryFrom<response::Answer> for $message {
             type Error = Failure;
 
@@ -169,7 +242,11 @@ answers!(
     Verdicts(Verdicts),
     Volumes(Volumes),
     Scratch(Scratch),
-    Measurement(Measurement)
+    Measurement(Measurement),
+    Found(Box<Found>),
+    Recalls(Recalls),
+    Xattrs(Xattrs),
+    Locks(Locks)
 );
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ pub mod dev;
 pub mod device;
 pub mod fs;
 pub mod gpu_check;
+pub mod layout;
 pub mod ls;
 pub mod mount;
 pub mod node;

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail, ensure};
 use futures::executor::block_on;
 use signal_hook::iterator::Signals;
-use sluicefs_client::{Filesystem, MountIdentity};
+use sluicefs_client::{Filesystem, Manner, MountIdentity};
 use sluicefs_mount::Mount;
 
 use crate::config;
@@ -21,6 +21,9 @@ pub struct Args {
     filesystem: String,
     /// The folder to mount it on
     path: PathBuf,
+    /// Refuse every change
+    #[arg(long)]
+    read_only: bool,
     /// Return once it is mounted, and go on in the background
     #[arg(long)]
     daemon: bool,
@@ -50,7 +53,9 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     args.tether.tie()?;
     process::raise_open_file_limit();
 
-    let filesystem = block_on(Filesystem::open(&block_on(client.connect())?, &args.filesystem))?;
+    let (cluster, manner) =
+        (block_on(client.connect())?, Manner { leases: true, read_only: args.read_only });
+    let filesystem = block_on(Filesystem::open_with(&cluster, &args.filesystem, manner))?;
     let identity = MountIdentity::new(&args.filesystem, &client, config_path);
     let served = serve(args, &filesystem, &identity, &path, log);
     block_on(filesystem.leave());

@@ -162,9 +162,11 @@ impl Rig {
         let mut command = Command::new(program.as_ref());
         command.args(arguments).current_dir(self.folder.path()).stdin(Stdio::null());
         command.env("SLUICEFS_CONFIG", self.path("d/client.toml")).env_remove("SLUICEFS_LOG");
-        // SAFETY: the closure makes one system call, and allocates nothing.
+        // SAFETY: the closure makes two system calls, and allocates nothing.
         unsafe {
             command.pre_exec(|| {
+                // A shell has what it starts in the background ignore this.
+                libc::signal(libc::SIGINT, libc::SIG_DFL);
                 Ok(rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?)
             });
         }

@@ -15,7 +15,10 @@ use crate::stripe::Span;
 /// Cancelled if the block could not be read.
 pub type Block = Shared<oneshot::Receiver<Arc<Buffer>>>;
 
-type Key = (StripeId, u16, u32);
+/// Where a block is sent once it has been read.
+pub type Arrival = oneshot::Sender<Arc<Buffer>>;
+
+pub(super) type Key = (StripeId, u16, u32);
 
 pub struct BlockCache {
     limit_bytes: usize,
@@ -39,7 +42,7 @@ struct Entry {
     bytes: usize,
 }
 
-fn key(block: &Span) -> Key {
+pub(super) fn key(block: &Span) -> Key {
     (block.stripe, block.index, block.offset)
 }
 
@@ -62,7 +65,7 @@ impl BlockCache {
     }
 
     /// If the block is absent, makes a place for it and returns where its bytes must be sent.
-    pub fn admit(&self, block: &Span) -> Option<oneshot::Sender<Arc<Buffer>>> {
+    pub fn admit(&self, block: &Span) -> Option<Arrival> {
         let mut state = self.state.lock();
         if state.blocks.contains_key(&key(block)) {
             return None;

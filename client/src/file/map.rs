@@ -10,6 +10,7 @@ use sluicefs_proto::limits::MAX_STRIPE_CHUNKS;
 use sluicefs_proto::message::{Extent, FileMap, Inode, Stripe};
 use sluicefs_proto::shard::MAX_SHARD_BYTES;
 
+use super::ranges::Sought;
 use crate::error::{Result, malformed};
 use crate::stripe::Span;
 
@@ -42,8 +43,10 @@ pub struct Page {
 pub struct Piece {
     pub file_offset: u64,
     pub span: Span,
-    /// The block around it, if the file uses enough of the stripe for that to be worth fetching.
-    pub block: Option<Span>,
+    /// The block around it.
+    pub block: Span,
+    /// Whether the file has enough of the stripe for the block to be worth fetching for it alone.
+    pub is_dense: bool,
 }
 
 impl ExtentMap {
@@ -131,6 +134,21 @@ impl Page {
             && self.extents.is_sorted_by(|one, next| one.end() <= next.offset)
     }
 
+    /// The first such offset from `at` on. One at or past the page's end only says where to go on.
+    pub fn seek(&self, mut at: u64, sought: Sought) -> u64 {
+        let rest = &self.extents[self.extents.partition_point(|extent| extent.end() <= at)..];
+        if sought == Sought::Data {
+            return rest.first().map_or(self.range.end, |next| next.offset.max(at));
+        }
+        for extent in rest {
+            if extent.offset > at {
+                break;
+            }
+            at = extent.end();
+        }
+        at
+    }
+
     /// The stored parts of `range`, in order. What lies between them is a hole.
     pub fn pieces(&self, range: Range<u64>) -> Vec<Piece> {
         let first = self.extents.partition_point(|extent| extent.end() <= range.start);
@@ -138,17 +156,13 @@ impl Page {
         for extent in &self.extents[first..] {
             let Some(mut rest) = extent.clip(range.start, range.end) else { break };
             let stripe = &self.stripes[&extent.stripe];
-            let dense = extent.length >= stripe.length.min(BLOCK_BYTES) / 4;
+            let is_dense = extent.length >= stripe.length.min(BLOCK_BYTES) / 4;
             while rest.length > 0 {
                 let block = block_at(stripe, rest.stripe_offset);
                 let offset = rest.stripe_offset % stripe.chunk_bytes;
                 let length = rest.length.min(block.offset + block.length - offset);
                 let span = Span { offset, length, ..block };
-                pieces.push(Piece {
-                    file_offset: rest.offset,
-                    span,
-                    block: dense.then_some(block),
-                });
+                pieces.push(Piece { file_offset: rest.offset, span, block, is_dense });
                 rest.offset += u64::from(length);
                 rest.stripe_offset += length;
                 rest.length -= length;

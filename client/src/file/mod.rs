@@ -1,9 +1,12 @@
 //! Open files. All of one client's handles on an inode share an `OpenInode`.
 
 mod block_cache;
+mod locks;
 mod losses;
 mod map;
 mod open_table;
+mod packed_blocks;
+mod ranges;
 mod read;
 mod read_ahead;
 mod read_into;
@@ -11,21 +14,25 @@ mod write;
 mod write_memory;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use sluicefs_proto::id::InodeId;
 use sluicefs_proto::message::{Caller, Code, FileMap, Inode, Open, mode, query};
+use sluicefs_proto::posix::access;
 
 pub use self::block_cache::BlockCache;
 pub use self::losses::Losses;
 pub use self::map::BLOCK_BYTES;
 use self::open_table::OpenInode;
 pub use self::open_table::OpenTable;
+pub use self::packed_blocks::PackedBlocks;
+pub use self::ranges::{Placed, Sought};
 pub use self::read::Data;
-use self::read_ahead::Stream;
+use self::read_ahead::Streams;
 pub use self::read_into::{Destination, Source};
-pub use self::write::Position;
+pub use self::write::{Chunker, Position, store_stripe};
 pub use self::write_memory::WriteMemory;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, malformed};
 use crate::filesystem::Client;
 use crate::lock::Mutex;
 
@@ -87,7 +94,11 @@ pub struct File {
     options: OpenOptions,
     /// For a writer: how often the inode's writes had failed when it was opened.
     failures_before: u64,
-    stream: Mutex<Stream>,
+    /// It was made in bulk, and may not have landed.
+    was_pending: bool,
+    /// The session ended while it held a lock.
+    lost_locks: Arc<AtomicBool>,
+    streams: Mutex<Streams>,
 }
 
 /// Keeps a directory from being freed, as an open file is kept, so that `stat` works after its removal.
@@ -109,36 +120,56 @@ impl File {
         // Registered before asking, so that any claim made from now on includes it.
         let inode = client.files.register(id)?;
         let asked = client.cluster.environment().clock.now();
-        let map: FileMap =
-            client.query(caller, query::Kind::Open(Open { inode: id.0, access })).await?;
-        if map.inode.as_ref().is_some_and(|found| inode.may_be_freed(found)) {
+        client.bulk.settle_file(id.0).await;
+        // With several names, the cache can't tell if this client is removing the last.
+        let serves = |map: &FileMap| {
+            let needs_no_map = |found: &Inode| map.end > 0 || !options.read || found.size == 0;
+            map.inode.as_ref().is_some_and(|found| found.links == 1 && needs_no_map(found))
+        };
+        let map = match client.cache.map(id.0).filter(serves) {
+            Some(map) => map,
+            None => client.query(caller, query::Kind::Open(Open { inode: id.0, access })).await?,
+        };
+        let found = map.inode.as_ref().ok_or_else(|| malformed("inode"))?;
+        access::check_file(found)?;
+        access::check(caller, found, access)?;
+        if inode.may_be_freed(found) {
             return Err(Code::Stale.into());
         }
-        inode.state.lock().map.add(map, asked)?;
-        Ok(Self::new(client, caller, inode, options))
+        if map.end == 0 {
+            inode.state.lock().map.confirm(found, asked);
+        } else {
+            inode.state.lock().map.add(map, asked)?;
+        }
+        Ok(Self::new(client, Arc::new(caller.clone()), inode, options))
     }
 
-    pub(crate) fn created(
+    /// A handle on a file that is about to be made.
+    pub(crate) fn unborn(
         client: &Arc<Client>,
-        caller: &Caller,
-        inode: Arc<OpenInode>,
-        attributes: Inode,
+        caller: &Arc<Caller>,
+        id: InodeId,
         options: OpenOptions,
-    ) -> Self {
-        inode.state.lock().map.learn(&attributes);
-        Self::new(client, caller, inode, options)
+    ) -> Result<Self> {
+        Ok(Self::new(client, Arc::clone(caller), client.files.register(id)?, options))
+    }
+
+    pub(crate) fn born(mut self, attributes: &Inode) -> Self {
+        self.inode.state.lock().map.learn(attributes);
+        self.was_pending = attributes.version == 0;
+        self
     }
 
     fn new(
         client: &Arc<Client>,
-        caller: &Caller,
+        caller: Arc<Caller>,
         inode: Arc<OpenInode>,
         options: OpenOptions,
     ) -> Self {
         let failures_before =
             if options.write { inode.state.lock().writes.add_writer() } else { 0 };
-        let (client, caller) = (Arc::clone(client), Arc::new(caller.clone()));
-        Self { client, inode, caller, options, failures_before, stream: Mutex::default() }
+        let (client, (was_pending, lost_locks, streams)) = (Arc::clone(client), Default::default());
+        Self { client, inode, caller, options, failures_before, was_pending, lost_locks, streams }
     }
 
     /// Its inode.
@@ -153,23 +184,41 @@ impl File {
 
     /// Its attributes as this client last knew them, with no call to the cluster.
     pub fn attributes(&self) -> Inode {
+        let pending = self.was_pending.then(|| self.client.bulk.inode(self.id().0)).flatten();
         let state = self.inode.state.lock();
-        state.writes.overlay(state.map.inode().clone())
+        state.writes.overlay(pending.unwrap_or_else(|| state.map.inode().clone()))
     }
 
     /// Returns once all that this client has written to the file is durable and visible everywhere.
     pub async fn sync(&self) -> Result<()> {
+        let flushed = self.client.bulk.flush().await;
         self.inode.settle().await;
-        self.check_saved()
+        flushed.and(self.check_saved())
     }
 
-    /// Syncs a file that was opened for writing, and closes it.
+    /// What `close` does, for a handle that may go on being used. It syncs a file that was opened
+    /// for writing, unless that is one of many small ones, which follows within a second.
+    pub async fn flush(&self) -> Result<()> {
+        if self.was_pending {
+            self.client.bulk.close(self.id().0);
+        }
+        if !self.options.write {
+            return Ok(());
+        }
+        self.inode.settle().await;
+        self.client.bulk.report_loss().and(self.check_saved())
+    }
+
+    /// [Flushes](Self::flush) the file and closes it.
     pub async fn close(self) -> Result<()> {
-        if self.options.write { self.sync().await } else { Ok(()) }
+        self.flush().await
     }
 
-    /// Once writes have been lost, a handle that could have made them keeps failing.
+    /// Once writes or locks have been lost, a handle that could have made them keeps failing.
     fn check_saved(&self) -> Result<()> {
+        if self.lost_locks.load(Ordering::SeqCst) {
+            return Err(Error::SessionLost);
+        }
         if !self.options.write {
             return Ok(());
         }
@@ -179,8 +228,12 @@ impl File {
 
 impl Drop for File {
     fn drop(&mut self) {
+        if self.was_pending {
+            self.client.bulk.close(self.id().0);
+        }
         if self.options.write {
             self.inode.state.lock().writes.remove_writer(self.failures_before);
         }
+        self.abandon_locks();
     }
 }

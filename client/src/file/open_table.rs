@@ -8,6 +8,7 @@ use sluicefs_proto::id::InodeId;
 use sluicefs_proto::limits::MAX_OPEN_INODES;
 use sluicefs_proto::message::Inode;
 
+use super::locks::Holders;
 use super::map::{ExtentMap, Watcher};
 use super::write::WriteBehind;
 use crate::error::{Error, Result};
@@ -37,6 +38,7 @@ pub struct OpenInode {
 pub(super) struct State {
     pub map: ExtentMap,
     pub writes: WriteBehind,
+    pub holders: Holders,
 }
 
 impl OpenTable {
@@ -90,6 +92,17 @@ impl OpenInode {
     /// Whether it is an orphan that this client had already let go when it began to open it.
     pub fn may_be_freed(&self, inode: &Inode) -> bool {
         (1..=self.passed_before).contains(&inode.orphaned_at)
+    }
+
+    /// For a file that was pending.
+    pub fn landed(&self, inode: &Inode) {
+        self.state.lock().map.learn_own(inode);
+    }
+
+    /// The same, if it never will.
+    pub fn lose(&self, cause: Error) {
+        self.state.lock().writes.fail(cause);
+        self.settled.notify(usize::MAX);
     }
 
     /// Takes note of attributes from the cluster, and returns them as this client's writes left them.

@@ -10,6 +10,7 @@ use sluicefs_fabric::Buffer;
 use sluicefs_proto::message::{FileMap, GetMap, query};
 
 use super::File;
+use super::block_cache::Arrival;
 use super::map::{BLOCK_BYTES, Page, Piece};
 use crate::error::{Error, Result, malformed};
 use crate::stripe::Span;
@@ -85,8 +86,8 @@ impl File {
         }
         let range = offset..offset.saturating_add(length.min(MAX_READ_BYTES) as u64);
         self.catch_up(&range).await?;
-        let sequential = self.stream.lock().advance(&range);
-        self.persevere(offset, || self.read_range(range.clone(), sequential)).await
+        let run = self.streams.lock().advance(&range);
+        self.persevere(offset, || self.read_range(range.clone(), run)).await
     }
 
     /// Tries a read at `offset` for as long as that could help.
@@ -114,6 +115,9 @@ impl File {
 
     /// Makes the map include this client's writes to `range`, and other clients' recent commits.
     pub(super) async fn catch_up(&self, range: &Range<u64>) -> Result<()> {
+        if self.was_pending {
+            self.client.bulk.settle_file(self.id().0).await;
+        }
         let now = self.client.cluster.environment().clock.now();
         let (dirty, doubtful) = {
             let state = self.inode.state.lock();
@@ -124,11 +128,25 @@ impl File {
         if dirty {
             self.inode.settle().await;
         } else if doubtful {
-            let inode = self.client.get_inode(self.id()).await?;
-            self.inode.state.lock().map.confirm(&inode, now);
+            self.refresh().await?;
         }
         // The old bytes of a range whose write was lost would be wrong ones.
         self.check_saved()
+    }
+
+    pub(super) async fn refresh(&self) -> Result<()> {
+        let asked = self.client.cluster.environment().clock.now();
+        let inode = self.client.get_inode(self.id()).await?;
+        self.inode.state.lock().map.confirm(&inode, asked);
+        Ok(())
+    }
+
+    pub(super) async fn page(&self, offset: u64) -> Result<Arc<Page>> {
+        let cached = self.inode.state.lock().map.page(offset);
+        match cached {
+            Some(page) => Ok(page),
+            None => self.load_page(offset).await,
+        }
     }
 
     async fn load_page(&self, offset: u64) -> Result<Arc<Page>> {
@@ -143,20 +161,16 @@ impl File {
     pub(super) async fn plan(
         &self,
         range: Range<u64>,
-        sequential: bool,
+        run: Option<usize>,
     ) -> Result<(Vec<Piece>, u64)> {
         let (mut pieces, mut at) = (Vec::new(), range.start);
         while at < range.end {
-            let cached = self.inode.state.lock().map.page(at);
-            let page = match cached {
-                Some(page) => page,
-                None => self.load_page(at).await?,
-            };
+            let page = self.page(at).await?;
             let end = range.end.min(page.range.end).min(page.file_bytes).max(at);
             let first = pieces.len();
             pieces.extend(page.pieces(at..end));
-            if sequential {
-                self.read_ahead(&page, &pieces[first..]);
+            if let Some(run) = run {
+                self.read_ahead(run, &page, &pieces[first..]);
             }
             at = end;
             if at >= page.file_bytes {
@@ -166,17 +180,17 @@ impl File {
         Ok((pieces, at))
     }
 
-    async fn read_range(&self, range: Range<u64>, sequential: bool) -> Result<Data> {
-        let (pieces, end) = self.plan(range.clone(), sequential).await?;
+    async fn read_range(&self, range: Range<u64>, run: Option<usize>) -> Result<Data> {
+        let (pieces, end) = self.plan(range.clone(), run).await?;
         let reads = stream::iter(pieces).map(|piece| self.read_piece(range.start, piece));
         let segments = reads.buffered(PARALLEL_PIECES).try_collect().await?;
         Ok(Data { len: distance(range.start, end), segments })
     }
 
-    fn read_ahead(&self, page: &Page, wanted_now: &[Piece]) {
+    fn read_ahead(&self, run: usize, page: &Page, wanted_now: &[Piece]) {
         let now = self.client.cluster.environment().clock.now();
         let ahead = {
-            let mut stream = self.stream.lock();
+            let stream = &mut self.streams.lock().0[run];
             let share_bytes = self.client.blocks.share_bytes(now, &mut stream.counted);
             if share_bytes < u64::from(BLOCK_BYTES) {
                 return;
@@ -184,36 +198,43 @@ impl File {
             stream.extend(share_bytes, page.range.end.min(page.file_bytes))
         };
         let ahead = page.pieces(ahead);
-        wanted_now
-            .iter()
-            .chain(&ahead)
-            .filter_map(|piece| piece.block)
-            .for_each(|block| self.fetch(block));
+        for Piece { block, .. } in wanted_now.iter().chain(&ahead).filter(|piece| piece.is_dense) {
+            if let Some(arrival) = self.client.blocks.admit(block) {
+                self.fetch(*block, arrival);
+            }
+        }
     }
 
-    fn fetch(&self, block: Span) {
-        let Some(arrival) = self.client.blocks.admit(&block) else { return };
+    fn fetch(&self, block: Span, arrival: Arrival) {
         let client = Arc::clone(&self.client);
         let task = async move {
             match client.stripes.get(block, &client.pool).await {
                 Ok(buffer) => drop(arrival.send(Arc::new(buffer))),
                 // Whoever needs the bytes asks for them again, and gets the error.
-                Err(_) => client.blocks.remove(&block),
+                Err(_) => {
+                    client.blocks.remove(&block);
+                    client.packed.remove(&block);
+                }
             }
         };
         self.client.cluster.environment().clock.spawn(task.boxed());
     }
 
     async fn read_piece(&self, read_start: u64, piece: Piece) -> Result<Segment> {
-        let Piece { file_offset, span, block } = piece;
+        let Piece { file_offset, span, block, is_dense } = piece;
         let (at, length) = (distance(read_start, file_offset), span.length as usize);
-        if let Some(block) = block
-            && let Some(arrival) = self.client.blocks.get(&block)
+        let cached = if is_dense {
+            self.client.blocks.get(&block)
+        } else {
+            let now = self.client.cluster.environment().clock.now();
+            self.client.packed.read(now, &block, span.length, |arrival| self.fetch(block, arrival))
+        };
+        if let Some(arrival) = cached
             && let Ok(buffer) = arrival.await
         {
             let start = (span.offset - block.offset) as usize;
             // Dropping a block behind its reader keeps the same few buffers in the CPU's cache.
-            if start + length == buffer.len() {
+            if is_dense && start + length == buffer.len() {
                 self.client.blocks.remove(&block);
             }
             return Ok(Segment { at, buffer, range: start..start + length });

@@ -12,9 +12,35 @@ const SLACK_BYTES: u64 = 256 << 10;
 const RUN_READS: u64 = 3;
 const RUN_BYTES: u64 = 512 << 10;
 
+/// A mapping that several threads copy from has as many runs.
+const MAX_STREAMS: usize = 16;
+
 /// One handle's reading so far.
 #[derive(Default)]
+pub struct Streams(pub Vec<Stream>, u64);
+
+impl Streams {
+    /// Takes note of a read, and says which stream's sequential run it carries on, if any.
+    pub fn advance(&mut self, read: &Range<u64>) -> Option<usize> {
+        let Self(streams, reads) = self;
+        let distance = |place: &usize| read.start.abs_diff(streams[*place].next);
+        let nearest =
+            (0..streams.len()).min_by_key(distance).filter(|&it| streams[it].is_near(read));
+        let place = nearest.unwrap_or_else(|| {
+            if streams.len() < MAX_STREAMS {
+                streams.push(Stream::default());
+            }
+            (0..streams.len()).min_by_key(|&place| streams[place].used).unwrap_or(0)
+        });
+        *reads += 1;
+        streams[place].used = *reads;
+        streams[place].advance(read).then_some(place)
+    }
+}
+
+#[derive(Default)]
 pub struct Stream {
+    used: u64,
     next: u64,
     run_reads: u64,
     run_bytes: u64,
@@ -23,10 +49,19 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// Takes note of a read, and says whether it carries on a sequential run.
-    pub fn advance(&mut self, read: &Range<u64>) -> bool {
-        if read.start.abs_diff(self.next) > SLACK_BYTES {
-            *self = Self { next: read.start, counted: self.counted, ..Self::default() };
+    /// Among many streams a random read is often near one, so a new stream gets little slack.
+    fn is_near(&self, read: &Range<u64>) -> bool {
+        read.start.abs_diff(self.next) <= SLACK_BYTES.min(2 * self.run_bytes)
+    }
+
+    fn advance(&mut self, read: &Range<u64>) -> bool {
+        if !self.is_near(read) {
+            *self = Self {
+                next: read.start,
+                counted: self.counted,
+                used: self.used,
+                ..Self::default()
+            };
         }
         let late = read.start < self.next;
         self.next = self.next.max(read.end);
@@ -76,6 +111,15 @@ mod tests {
             fetched_to = ahead.end;
         }
         assert_eq!(fetched_to, 100 * MIB);
+    }
+
+    #[test]
+    fn interleaved_runs_are_told_apart() {
+        let mut streams = Streams::default();
+        let read = |n: u64| n % 3 * 100 * MIB + n / 3 * 4096;
+        let runs: Vec<_> = (0..12).map(|n| streams.advance(&(read(n)..read(n) + 4096))).collect();
+        assert_eq!(runs[..6], [None; 6]);
+        assert_eq!(runs[6..], [0, 1, 2, 0, 1, 2].map(Some));
     }
 
     #[test]

@@ -76,7 +76,7 @@ impl File {
         range: Range<u64>,
         to: &impl Destination,
     ) -> Result<usize> {
-        let (pieces, end) = self.plan(range.clone(), false).await?;
+        let (pieces, end) = self.plan(range.clone(), None).await?;
         let stored =
             pieces.iter().map(|it| it.file_offset..it.file_offset + u64::from(it.span.length));
         let mut at = range.start;

@@ -16,7 +16,7 @@ use super::wait::{block, call};
 use crate::config::{ClientConfig, TransportMode};
 use crate::error::{Error, Result};
 use crate::file::OpenOptions;
-use crate::filesystem::{Filesystem, Space};
+use crate::filesystem::{Filesystem, NewMode, Space};
 use crate::mounts::Mounted;
 use crate::path::this_process;
 
@@ -69,11 +69,11 @@ fn bytes(path: &impl AsRef<Path>) -> &[u8] {
 }
 
 /// Asking the kernel would change the mask for a moment, under other threads.
-fn umask() -> u32 {
+fn new_mode(permissions: u32) -> NewMode {
     let status = std::fs::read("/proc/self/status").unwrap_or_default();
     let field = status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"Umask:"));
     let mask = field.and_then(|it| u32::from_str_radix(str::from_utf8(it).ok()?.trim(), 8).ok());
-    mask.unwrap_or(0o022)
+    NewMode { permissions, umask: mask.unwrap_or(0o022) }
 }
 
 impl Connection {
@@ -149,7 +149,7 @@ impl Connection {
                 let (parent, name) = at.entry(path).await?;
                 match at
                     .fs
-                    .create_file(at.caller, parent, name, permissions & !umask(), options)
+                    .create_file(at.caller, parent, name, new_mode(permissions), options)
                     .await
                 {
                     Err(Error::LinkLoop) => {}
@@ -185,7 +185,7 @@ impl Connection {
         self.run(async |at| {
             let made = async {
                 let (parent, name) = at.entry(bytes(&path)).await?;
-                at.fs.make_directory(at.caller, parent, name, permissions & !umask()).await
+                at.fs.make_directory(at.caller, parent, name, new_mode(permissions)).await
             };
             match made.await {
                 // The root, a mount point, or a path that ends in a dot.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sluicefs_fabric::{Buffer, BufferPool, ShardOp, ShardOutput};
-use sluicefs_proto::id::{DeviceId, SetId, StripeId};
+use sluicefs_proto::id::{DeviceId, StripeId};
 use sluicefs_proto::message::Chunk;
 use sluicefs_proto::shard::ShardError;
 
@@ -54,9 +54,7 @@ impl StripeIo {
     /// file's reads over all of them; those that are down come last.
     fn copies(&self, span: Span) -> Vec<DeviceId> {
         let placement = self.placement();
-        let set = placement.sets.get(&SetId(span.chunk.set)).map_or(&[][..], Vec::as_slice);
-        let holders = set.iter().enumerate().filter(|(place, _)| span.chunk.is_stored_on(*place));
-        let mut copies: Vec<DeviceId> = holders.map(|(_, device)| *device).collect();
+        let mut copies = placement.holders(span.chunk);
         // Sets are taken in turn too, so a plain count could pick the same place in each.
         let mixed =
             span.stripe.0.wrapping_add(u64::from(span.index) / placement.sets.len().max(1) as u64);

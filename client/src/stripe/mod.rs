@@ -11,7 +11,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use sluicefs_fabric::{BufferPool, ShardOp, ShardOutput};
 use sluicefs_proto::id::{DeviceId, FilesystemId, Generation, SetId, StripeId};
-use sluicefs_proto::message::{Protection, Summary};
+use sluicefs_proto::message::{Chunk, Protection, Summary};
 use sluicefs_proto::shard::{ShardError, ShardId};
 
 pub use self::get::Span;
@@ -30,6 +30,14 @@ pub struct Placement {
     pub protection: Protection,
     /// Each set's devices, in order.
     pub sets: BTreeMap<SetId, Vec<DeviceId>>,
+}
+
+impl Placement {
+    /// The devices that have the chunk.
+    pub(crate) fn holders(&self, chunk: Chunk) -> Vec<DeviceId> {
+        let set = self.sets.get(&SetId(chunk.set)).into_iter().flatten().enumerate();
+        set.filter(|(place, _)| chunk.is_stored_on(*place)).map(|(_, device)| *device).collect()
+    }
 }
 
 impl From<&Summary> for Placement {

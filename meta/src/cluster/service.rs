@@ -66,7 +66,7 @@ fn propose(change: Change) -> Plan {
 }
 
 impl Service for ClusterService {
-    fn begin_term(&mut self) {
+    fn begin_term(&mut self, _: u64) {
         self.reports.clear();
     }
 
@@ -106,20 +106,20 @@ impl Service for ClusterService {
         }
     }
 
-    fn read(&mut self, view: &View, ask: Ask) -> Checked<Answer> {
+    fn read(&mut self, view: &View, ask: Ask) -> Checked<Plan> {
         if let Ask::ListVolumes(list) = ask {
-            return volumes::list(view.rows, &list).map(Answer::Volumes);
+            return volumes::list(view.rows, &list).map(Answer::Volumes).map(Plan::Answer);
         }
         let mut nodes = view.rows.list(&nodes().all(), usize::MAX)?;
         nodes.extend(self.unborn(view)?);
         nodes.sort_by_key(|node| node.id);
         let mut filesystems = view.rows.list(&filesystems().all(), usize::MAX)?;
         filesystems.iter_mut().for_each(|filesystem| filesystem.first_sets.clear());
-        Ok(Answer::Cluster(Cluster {
+        Ok(Plan::Answer(Answer::Cluster(Cluster {
             leader: view.leader.0,
             nodes: nodes.into_iter().map(|node| self.status(view, node)).collect(),
             filesystems,
-        }))
+        })))
     }
 
     fn chores(&mut self, _: &View) -> Result<Vec<Vec<u8>>> {

@@ -13,8 +13,11 @@ use crate::table::Table;
 /// Returns an error that names the first record of a filesystem group that disagrees with the
 /// others. It takes time and memory in proportion to the filesystem.
 pub fn audit(rows: &dyn Rows) -> Result<()> {
-    let mut walk = Walk { rows, owners: BTreeMap::new(), stripes: BTreeSet::new() };
+    let mut walk =
+        Walk { rows, owners: BTreeMap::new(), stripes: BTreeSet::new(), linked: BTreeMap::new() };
     walk.directory(&rows.read_linked(&keys::inode(InodeId::ROOT.0))?)?;
+    walk.check_links()?;
+    walk.check_leases()?;
     walk.orphans()?;
     walk.check_owners()?;
     walk.check_stripes()
@@ -25,6 +28,8 @@ struct Walk<'a> {
     owners: BTreeMap<u32, Delta>,
     /// Those that the extents seen so far refer to.
     stripes: BTreeSet<u64>,
+    /// How many names each file with several has in each directory.
+    linked: BTreeMap<u64, BTreeMap<u64, u32>>,
 }
 
 fn expect(holds: bool, what: &str, id: u64) -> Result<()> {
@@ -39,6 +44,16 @@ impl Walk<'_> {
             let named = self.rows.read(&keys::entry(directory.id, &entry.name))?;
             expect(named.as_ref() == Some(&entry), "entry", entry.inode)?;
             let child = self.rows.read_linked(&keys::inode(entry.inode))?;
+            if child.links > 1 && !child.is_directory() {
+                let names =
+                    self.linked.entry(child.id).or_default().entry(directory.id).or_default();
+                *names += 1;
+                if *names > 1 || child.parent != directory.id {
+                    continue;
+                }
+            } else {
+                expect(!self.rows.any(&keys::more_names(child.id).all())?, "names", child.id)?;
+            }
             expect(child.parent == directory.id && child.orphaned_at == 0, "parent", child.id)?;
             self.inode(&child)?;
             usage += Delta::of(&child);
@@ -55,13 +70,47 @@ impl Walk<'_> {
 
     fn inode(&mut self, inode: &Inode) -> Result<()> {
         *self.owners.entry(inode.uid).or_default() += Delta::of(inode);
-        let (stored_bytes, end) = self.extents(inode.id)?;
+        let xattrs = self.rows.list(&keys::xattrs(inode.id).all(), usize::MAX)?;
+        let xattr_bytes: usize = xattrs.iter().map(|it| it.name.len() + it.value.len()).sum();
+        let counted = (inode.xattrs as usize, inode.xattr_bytes as usize);
+        expect(counted == (xattrs.len(), xattr_bytes), "xattrs", inode.id)?;
+        let (count, stored_bytes, end) = self.extents(inode.id)?;
+        expect(count == inode.extents, "extent count", inode.id)?;
         expect(stored_bytes == inode.stored_bytes && end <= inode.size, "size", inode.id)
     }
 
-    /// Returns their total length and their end.
-    fn extents(&mut self, inode: u64) -> Result<(u64, u64)> {
-        let (mut stored_bytes, mut end) = (0, 0);
+    fn check_links(&self) -> Result<()> {
+        for (&id, found) in &self.linked {
+            let inode = self.rows.read_linked(&keys::inode(id))?;
+            let more = self.rows.list(&keys::more_names(id).all(), usize::MAX)?;
+            let mut stored: BTreeMap<u64, u32> =
+                more.iter().map(|it| (it.directory, it.count)).collect();
+            *stored.entry(inode.parent).or_default() += 1;
+            expect(stored == *found && found.values().sum::<u32>() == inode.links, "names", id)?;
+        }
+        Ok(())
+    }
+
+    fn check_leases(&self) -> Result<()> {
+        let header = self.rows.read_linked(&keys::header())?;
+        let leases = self.rows.list(&keys::write_leases().all(), usize::MAX)?;
+        expect(leases.len() as u64 == header.write_leases, "count of write leases", 0)?;
+        for lease in &leases {
+            let directory = self.rows.read_linked(&keys::inode(lease.directory))?;
+            expect(directory.links > 0, "write lease", directory.id)?;
+        }
+        let sessions = self.rows.list(&keys::sessions().all(), usize::MAX)?;
+        for session in &sessions {
+            let held = leases.iter().filter(|lease| lease.session == session.id).count();
+            expect(held == session.write_leases as usize, "count of write leases", session.id)?;
+        }
+        let reserved_bytes: u64 = sessions.iter().map(|session| session.reserved_bytes).sum();
+        expect(reserved_bytes == header.reserved_bytes, "reserve", 0)
+    }
+
+    /// Returns their number, their total length and their end.
+    fn extents(&mut self, inode: u64) -> Result<(u32, u64, u64)> {
+        let (mut count, mut stored_bytes, mut end) = (0, 0, 0);
         for stored in self.rows.list_stored(&keys::extents(inode).all(), usize::MAX)? {
             let extent = stored.record;
             self.rows.read_linked(&extents::reference(inode, &extent, stored.born))?;
@@ -70,9 +119,9 @@ impl Walk<'_> {
             expect(inside && extent.offset >= end, "extents", inode)?;
             self.stripes.insert(stripe.id);
             stored_bytes += u64::from(extent.length);
-            end = extent.end();
+            (count, end) = (count + 1, extent.end());
         }
-        Ok((stored_bytes, end))
+        Ok((count, stored_bytes, end))
     }
 
     fn orphans(&mut self) -> Result<()> {

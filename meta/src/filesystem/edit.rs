@@ -1,8 +1,8 @@
 //! The context of one log entry while it is applied.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use sluicefs_proto::message::{FilesystemHeader, Inode};
+use sluicefs_proto::message::{FilesystemHeader, Inode, Naming};
 use sluicefs_raft::{Result, Rows, RowsMut};
 
 use super::usage::Ledger;
@@ -18,6 +18,11 @@ pub struct Edit<'a> {
     pub ledger: Ledger,
     /// Stripes that may have lost their last extent.
     pub released: BTreeSet<u64>,
+    /// The inodes and names that the current operation has changed, for its outcome.
+    pub saved: BTreeMap<u64, Inode>,
+    pub named: Vec<Naming>,
+    /// The write leases that it has ended, by removing their directories.
+    pub ended_write_leases: u32,
     stored_header: FilesystemHeader,
 }
 
@@ -35,6 +40,9 @@ impl<'a> Edit<'a> {
             now_ns,
             ledger: Ledger::default(),
             released: BTreeSet::new(),
+            saved: BTreeMap::new(),
+            named: Vec::new(),
+            ended_write_leases: 0,
             stored_header: header,
         }
     }
@@ -45,8 +53,19 @@ impl<'a> Edit<'a> {
 
     /// Stores a changed inode, with a new ctime.
     pub fn save(&mut self, inode: &mut Inode) -> Result<()> {
-        inode.ctime_ns = self.now_ns;
+        (inode.ctime_ns, inode.version) = (self.now_ns, self.index);
+        self.saved.insert(inode.id, inode.clone());
         self.writer.put(&keys::inode(inode.id), inode)
+    }
+
+    /// The quota that is neither used nor set aside. Overwritten bytes hold their space until they
+    /// are collected, so a write gets no credit for them.
+    pub fn free_quota_bytes(&self) -> Result<u64> {
+        if self.header.quota_bytes == 0 {
+            return Ok(u64::MAX);
+        }
+        let taken_bytes = self.ledger.total_bytes(self.rows())? + self.header.reserved_bytes;
+        Ok(self.header.quota_bytes.saturating_sub(taken_bytes))
     }
 
     /// Does what is done once an entry, however many operations it has.

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use sluicefs_proto::limits::{MAX_COMMIT_WRITES, MAX_FILE_BYTES};
+use sluicefs_proto::limits::{MAX_COMMIT_WRITES, MAX_FILE_BYTES, MAX_FILE_EXTENTS};
 use sluicefs_proto::message::{
-    Caller, Code, Commit, Extent, FileWrites, Inode, Session, Stripe, mode,
+    Allocate, Caller, Code, Commit, CopyRange, Extent, FileWrites, Inode, Session, Stripe, mode,
 };
+use sluicefs_proto::posix::attributes;
 use sluicefs_raft::Result;
 
 use super::edit::Edit;
@@ -16,6 +17,8 @@ use crate::table::{Key, Stored, Table};
 
 /// An overwrite usually meets one or two extents, and a truncate any number.
 const SCAN_EXTENTS: usize = 8;
+/// A copy stops after this many, so that it delays other calls little.
+const COPY_EXTENTS: usize = 1024;
 
 pub fn commit(
     edit: &mut Edit,
@@ -32,12 +35,8 @@ pub fn commit(
     require(writes().count().max(op.files.len()) <= MAX_COMMIT_WRITES, Code::Invalid)?;
     let checked = op.files.iter().map(|file| check_writes(edit, caller, &stripe, file));
     let mut inodes = checked.collect::<Checked<Vec<Inode>>>()?;
-    // Overwritten bytes hold their space until they are collected, so they give no credit.
     let added_bytes: u64 = writes().map(|write| u64::from(write.length)).sum();
-    let quota_bytes = edit.header.quota_bytes;
-    let fits =
-        quota_bytes == 0 || edit.ledger.total_bytes(edit.rows())? + added_bytes <= quota_bytes;
-    require(fits, Code::QuotaExceeded)?;
+    require(added_bytes <= edit.free_quota_bytes()?, Code::QuotaExceeded)?;
 
     stripes::add(&mut edit.writer, &stripe)?;
     edit.released.insert(stripe.id);
@@ -65,8 +64,9 @@ fn check_writes(
     stripe: &Stripe,
     file: &FileWrites,
 ) -> Checked<Inode> {
-    let inode = access::file(edit.rows(), file.inode)?;
-    access::check_open(caller, &inode, mode::WRITE)?;
+    let inode = access::open_file(edit.rows(), caller, file.inode, mode::WRITE)?;
+    // Each write can also cut an extent in two.
+    check_room(&inode, file.writes.len() * 2)?;
     let mut size = inode.size;
     for write in &file.writes {
         let stripe_end = write.stripe_offset.checked_add(write.length);
@@ -78,12 +78,72 @@ fn check_writes(
     Ok(inode)
 }
 
-pub fn mark_written(edit: &Edit, caller: &Caller, inode: &mut Inode, mtime_ns: i64) {
-    inode.mtime_ns = mtime_ns;
-    inode.previous_data_version = std::mem::replace(&mut inode.data_version, edit.index);
-    if !access::is_root(caller) {
-        inode.mode = access::without_privileges(inode.mode);
+fn check_room(inode: &Inode, more_extents: usize) -> Checked<()> {
+    require(inode.extents as usize + more_extents <= MAX_FILE_EXTENTS as usize, Code::FileTooLarge)
+}
+
+fn end_of(offset: u64, length: u64) -> Checked<u64> {
+    Ok(offset.checked_add(length).filter(|&end| end <= MAX_FILE_BYTES).ok_or(Code::FileTooLarge)?)
+}
+
+/// Every write goes to a new stripe, so there is nothing to set aside. It only checks for room.
+pub fn allocate(edit: &mut Edit, caller: &Caller, op: &Allocate) -> Checked<Inode> {
+    let mut inode = access::open_file(edit.rows(), caller, op.inode, mode::WRITE)?;
+    require(op.length > 0, Code::Invalid)?;
+    let end = end_of(op.offset, op.length)?;
+    if op.punch {
+        check_room(&inode, 1)?;
+        punch(edit, &mut inode, op.offset, end)?;
+    } else {
+        let wanted_bytes = op.length.saturating_sub(inode.stored_bytes);
+        require(wanted_bytes <= edit.free_quota_bytes()?, Code::QuotaExceeded)?;
     }
+    let grows = !op.keep_size && end > inode.size;
+    if grows {
+        inode.size = end;
+    }
+    if grows || op.punch {
+        mark_written(edit, caller, &mut inode, edit.now_ns);
+    }
+    edit.save(&mut inode)?;
+    Ok(inode)
+}
+
+/// Returns the target, and how many bytes it now shares with the source.
+pub fn copy(edit: &mut Edit, caller: &Caller, op: &CopyRange) -> Checked<(Inode, u64)> {
+    let source = access::open_file(edit.rows(), caller, op.source, mode::READ)?;
+    let mut target = access::open_file(edit.rows(), caller, op.target, mode::WRITE)?;
+    let start = op.source_offset;
+    let mut length = op.length.min(source.size.saturating_sub(start));
+    if length == 0 {
+        return Ok((target, 0));
+    }
+    end_of(op.target_offset, length)?;
+    require(op.source != op.target || start.abs_diff(op.target_offset) >= length, Code::Invalid)?;
+    let found = edit.rows().list(&keys::extents(source.id).from(start + 1), COPY_EXTENTS)?;
+    if let Some(last) = found.get(COPY_EXTENTS - 1) {
+        length = length.min(last.end() - start);
+    }
+    let shared: Vec<Extent> =
+        found.iter().filter_map(|it| it.clip(start, start + length)).collect();
+    check_room(&target, shared.len() + 1)?;
+    let added_bytes: u64 = shared.iter().map(|extent| u64::from(extent.length)).sum();
+    require(added_bytes <= edit.free_quota_bytes()?, Code::QuotaExceeded)?;
+
+    punch(edit, &mut target, op.target_offset, op.target_offset + length)?;
+    for extent in shared {
+        let offset = extent.offset - start + op.target_offset;
+        insert(edit, &mut target, &Extent { offset, ..extent })?;
+    }
+    target.size = target.size.max(op.target_offset + length);
+    mark_written(edit, caller, &mut target, edit.now_ns);
+    edit.save(&mut target)?;
+    Ok((target, length))
+}
+
+pub fn mark_written(edit: &Edit, caller: &Caller, inode: &mut Inode, mtime_ns: i64) {
+    attributes::mark_written(caller, inode, mtime_ns);
+    inode.previous_data_version = std::mem::replace(&mut inode.data_version, edit.index);
 }
 
 /// Makes `start..end` a hole.
@@ -96,6 +156,7 @@ pub fn punch(edit: &mut Edit, inode: &mut Inode, start: u64, end: u64) -> Result
             let extent = stored.record;
             remove(edit, inode.id, stored)?;
             inode.stored_bytes -= u64::from(extent.length);
+            inode.extents -= 1;
             edit.ledger.charge(inode, -Delta::bytes(extent.length));
             for kept in [extent.clip(0, start), extent.clip(end, u64::MAX)].iter().flatten() {
                 insert(edit, inode, kept)?;
@@ -110,11 +171,17 @@ pub fn punch(edit: &mut Edit, inode: &mut Inode, start: u64, end: u64) -> Result
 }
 
 fn insert(edit: &mut Edit, inode: &mut Inode, extent: &Extent) -> Result<()> {
-    edit.writer.put(&keys::extents(inode.id).number(extent.end()), extent)?;
-    edit.writer.put(&reference(inode.id, extent, edit.header.epoch), &())?;
+    store(edit, inode.id, extent)?;
     inode.stored_bytes += u64::from(extent.length);
+    inode.extents += 1;
     edit.ledger.charge(inode, Delta::bytes(extent.length));
     Ok(())
+}
+
+/// Adds an extent that overlaps none, and leaves the inode's counts to the caller.
+pub fn store(edit: &mut Edit, inode: u64, extent: &Extent) -> Result<()> {
+    edit.writer.put(&keys::extents(inode).number(extent.end()), extent)?;
+    edit.writer.put(&reference(inode, extent, edit.header.epoch), &())
 }
 
 /// Removes an extent. If a snapshot preserves it, its stripe stays referred to.

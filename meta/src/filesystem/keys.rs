@@ -2,8 +2,8 @@
 //! follows it. `docs/metadata.md` has the same as a table.
 
 use sluicefs_proto::message::{
-    Entry, Extent, FilesystemHeader, Inode, Orphan, Outcomes, Pointer, Session, SetState, Stripe,
-    Usage,
+    Entry, Extent, FilesystemHeader, Inode, Locks, MoreNames, Orphan, Outcomes, Pointer, Session,
+    SetState, Stripe, Usage, WriteLease, Xattr,
 };
 
 use crate::table::{Key, TREE_SPACE};
@@ -33,6 +33,16 @@ pub fn listing(directory: u64) -> Key<Entry> {
 /// Then the extent's end, so that a forward scan finds the one that holds an offset.
 pub fn extents(file: u64) -> Key<Extent> {
     of_inode(file, b'x')
+}
+
+/// Then the directory.
+pub fn more_names(file: u64) -> Key<MoreNames> {
+    of_inode(file, b'm')
+}
+
+/// Then the attribute's name.
+pub fn xattrs(inode: u64) -> Key<Xattr> {
+    of_inode(inode, b'e')
 }
 
 pub fn tree_usage(directory: u64) -> Key<Usage> {
@@ -102,4 +112,18 @@ pub fn session_claims(session: u64) -> Key<Orphan> {
 /// The sessions that hold an orphan. Then the session.
 pub fn inode_claims(inode: u64) -> Key<()> {
     Key::new(b'k').number(inode)
+}
+
+pub fn locks(inode: u64) -> Key<Locks> {
+    Key::new(b'l').number(inode)
+}
+
+/// The inodes that a session has locks on. Then the inode.
+pub fn session_locks(session: u64) -> Key<Pointer> {
+    Key::new(b'j').number(session)
+}
+
+/// Then the directory.
+pub fn write_leases() -> Key<WriteLease> {
+    Key::new(b'w')
 }

@@ -5,18 +5,26 @@
 mod access;
 mod attributes;
 pub mod audit;
+mod coherence;
 mod edit;
 mod extents;
 mod keys;
+mod links;
+mod locks;
 mod names;
 mod orphans;
+mod packs;
 mod query;
+mod reach;
+mod read_leases;
 mod service;
 mod sessions;
 mod stripes;
 #[cfg(test)]
 mod tests;
 mod usage;
+mod write_leases;
+mod xattrs;
 
 use prost::Message;
 use sluicefs_proto::id::InodeId;
@@ -39,7 +47,7 @@ use crate::service::{decode_command, encode_answer, wrong_group};
 use crate::table::{Table, Writer};
 
 /// A batch's outcomes are kept in one row, and a row over the limit would stop every member. So no
-/// operation starts after this much. The longest outcome, a claim's, is about as much again.
+/// operation starts after this much. The longest, a claim's or a pack's, are about as much again.
 const MAX_OUTCOME_BYTES: usize = MAX_ROW_BYTES / 4;
 
 pub fn apply(rows: &mut dyn RowsMut, index: u64, command: &[u8]) -> Result<Vec<u8>> {
@@ -97,10 +105,10 @@ fn found(rows: &mut dyn RowsMut, record: &Filesystem, now_ns: i64) -> Result<()>
 fn apply_change(edit: &mut Edit, change: Option<Change>) -> Checked<Answer> {
     match change.ok_or_else(wrong_group)? {
         Change::Found(_) => {}
-        Change::OpenSession(open) => return Ok(Answer::Session(sessions::open(edit, open.nonce)?)),
+        Change::OpenSession(open) => return Ok(Answer::Session(sessions::open(edit, open)?)),
         Change::ExpireSession(id) => {
             if let Some(session) = edit.rows().read(&keys::sessions().number(id))? {
-                sessions::end(edit, &session)?;
+                sessions::end(edit, session)?;
             }
         }
         Change::Batch(batch) => return apply_batch(edit, batch).map(Answer::Outcomes),
@@ -123,13 +131,14 @@ fn apply_batch(edit: &mut Edit, batch: Batch) -> Checked<Outcomes> {
     require(batch.sequence >= session.settled_below, Code::Fenced)?;
     let reply_key = keys::replies(session.id).number(batch.sequence);
     if let Some(earlier) = edit.rows().read(&reply_key)? {
-        return Ok(earlier);
+        return Ok(Outcomes { repeated: true, ..earlier });
     }
     sessions::advance(edit, &mut session, batch.settled_below, batch.stripe_floor)?;
 
     let closes = |operation: &Operation| matches!(operation.kind, Some(Kind::CloseSession(_)));
-    let closing = batch.operations.iter().any(closes);
-    let (mut outcomes, mut outcome_bytes) = (Outcomes::default(), 0);
+    let ended = batch.operations.iter().any(closes);
+    let mut outcomes = Outcomes { session: session.id, ended, ..Outcomes::default() };
+    let mut outcome_bytes = 0;
     for operation in batch.operations {
         let outcome = if outcome_bytes < MAX_OUTCOME_BYTES {
             settle(apply_operation(edit, &mut session, operation))?
@@ -141,8 +150,8 @@ fn apply_batch(edit: &mut Edit, batch: Batch) -> Checked<Outcomes> {
         outcome_bytes += outcome.encoded_len();
         outcomes.outcomes.push(outcome);
     }
-    if closing {
-        sessions::end(edit, &session)?;
+    if ended {
+        sessions::end(edit, session)?;
     } else {
         edit.writer.put(&session_key, &session)?;
         edit.writer.put(&reply_key, &outcomes)?;
@@ -156,19 +165,49 @@ fn apply_operation(
     operation: Operation,
 ) -> Checked<Outcome> {
     let caller = &operation.caller.ok_or(Code::Invalid)?;
+    let kind = operation.kind.ok_or(Code::Unsupported)?;
+    write_leases::check_clear(edit, session, &kind)?;
     let mut outcome = Outcome::default();
-    match operation.kind.ok_or(Code::Unsupported)? {
-        Kind::Create(create) => outcome.inodes.push(names::create(edit, caller, session, create)?),
+    match kind {
+        Kind::Create(create) => {
+            let reserve_bytes = create.reserve_bytes;
+            let inode = names::create(edit, caller, session, create)?;
+            if reserve_bytes > 0 && inode.is_directory() {
+                let taken = write_leases::take(edit, caller, session, &inode, reserve_bytes);
+                outcome.reserved_bytes = settle(taken)?.ok();
+            }
+            outcome.inodes.push(inode);
+        }
+        Kind::Link(link) => outcome.inodes.push(names::link(edit, caller, link)?),
         Kind::Remove(remove) => names::remove(edit, caller, &remove)?,
-        Kind::Rename(rename) => names::rename(edit, caller, rename)?,
+        Kind::Rename(rename) => outcome.inodes = names::rename(edit, caller, rename)?,
         Kind::SetAttributes(set) => outcome.inodes.push(attributes::set(edit, caller, &set)?),
+        Kind::SetXattr(set) => outcome.inodes.push(xattrs::set(edit, caller, set)?),
         Kind::Commit(commit) => outcome.inodes = extents::commit(edit, caller, session, commit)?,
+        Kind::Allocate(range) => outcome.inodes.push(extents::allocate(edit, caller, &range)?),
+        Kind::CopyRange(copy) => {
+            let (target, copied_bytes) = extents::copy(edit, caller, &copy)?;
+            outcome = Outcome { inodes: vec![target], copied_bytes, ..outcome };
+        }
+        Kind::SetLock(set) => outcome = locks::set(edit, session.id, set)?,
+        Kind::TakeWriteLease(take) => {
+            let directory = access::directory(edit.rows(), take.directory)?;
+            let taken = write_leases::take(edit, caller, session, &directory, take.reserve_bytes)?;
+            outcome = Outcome { inodes: vec![directory], reserved_bytes: Some(taken), ..outcome };
+        }
+        Kind::ReturnWriteLeases(leases) => write_leases::give_back(edit, session, &leases)?,
+        Kind::Pack(pack) => outcome.reserved_bytes = Some(packs::record(edit, session, pack)?),
         Kind::Grant(grant) => {
             sessions::grant(edit, session, grant)?;
             outcome.session = Some(session.clone());
         }
         Kind::Claim(claim) => outcome.claimed = orphans::claim(edit, session, claim)?,
         Kind::CloseSession(_) => {}
+        Kind::Withheld(failure) => return Err(failure.into()),
     }
+    session.write_leases -= std::mem::take(&mut edit.ended_write_leases);
+    outcome.names = std::mem::take(&mut edit.named);
+    outcome.inodes.iter().for_each(|inode| _ = edit.saved.remove(&inode.id));
+    outcome.changed = std::mem::take(&mut edit.saved).into_values().collect();
     Ok(outcome)
 }

@@ -1,13 +1,15 @@
 //! Operations that add, remove and move directory entries.
 
-use sluicefs_proto::id::InodeId;
-use sluicefs_proto::limits::{FIRST_CURSOR, MAX_TARGET_BYTES};
-use sluicefs_proto::message::{Caller, Code, Create, Entry, Inode, Remove, Rename, Session, mode};
+use sluicefs_proto::limits::MAX_LINKS;
+use sluicefs_proto::message::{
+    Caller, Code, Create, Entry, Inode, Link, Naming, Remove, Rename, Session, mode,
+};
+use sluicefs_proto::posix::attributes;
 use sluicefs_raft::{Result, Rows};
 
 use super::edit::Edit;
 use super::usage::Delta;
-use super::{access, keys, orphans, sessions};
+use super::{access, keys, links, sessions, write_leases};
 use crate::refusal::{Checked, require};
 use crate::table::Table;
 
@@ -17,49 +19,40 @@ pub fn find(rows: &dyn Rows, parent: u64, name: &[u8]) -> Result<Option<(Entry, 
     Ok(Some((entry, inode)))
 }
 
+pub fn check_free(rows: &dyn Rows, parent: u64, name: &[u8]) -> Checked<()> {
+    require(rows.read(&keys::entry(parent, name))?.is_none(), Code::Exists)
+}
+
+pub fn check_unused(rows: &dyn Rows, session: &Session, inode: u64) -> Checked<()> {
+    require(sessions::holds_inode(session, inode), Code::Fenced)?;
+    require(rows.read(&keys::inode(inode))?.is_none(), Code::Fenced)
+}
+
 pub fn create(edit: &mut Edit, caller: &Caller, session: &Session, op: Create) -> Checked<Inode> {
     let rows = edit.rows();
     let parent = access::parent(rows, caller, op.parent, &op.name)?;
-    require(rows.read(&keys::entry(parent.id, &op.name))?.is_none(), Code::Exists)?;
-    access::check(caller, &parent, mode::WRITE)?;
-    require(sessions::holds_inode(session, op.inode), Code::Fenced)?;
-    require(rows.read(&keys::inode(op.inode))?.is_none(), Code::Fenced)?;
+    check_free(rows, parent.id, &op.name)?;
+    let mut inode = attributes::new_inode(caller, &parent, &op, edit.now_ns)?;
+    check_unused(rows, session, op.inode)?;
 
-    let inherits = parent.mode & mode::SETGID != 0;
-    let mut inode = Inode {
-        id: op.inode,
-        mode: op.mode & (mode::TYPE | mode::PERMISSIONS),
-        uid: caller.uid,
-        gid: if inherits { parent.gid } else { caller.gid },
-        links: 1,
-        atime_ns: edit.now_ns,
-        mtime_ns: edit.now_ns,
-        data_version: edit.index,
-        parent: parent.id,
-        ..Inode::default()
-    };
-    match op.mode & mode::TYPE {
-        mode::FILE if access::is_root(caller) || access::in_group(caller, inode.gid) => {}
-        mode::FILE => inode.mode &= !mode::SETGID,
-        mode::DIRECTORY => {
-            require(parent.links < u32::MAX, Code::TooManyLinks)?;
-            inode.mode |= parent.mode & mode::SETGID;
-            inode.links = 2;
-            inode.last_cursor = FIRST_CURSOR - 1;
-        }
-        mode::SYMLINK => {
-            require(op.target.len() <= MAX_TARGET_BYTES, Code::NameTooLong)?;
-            require(!op.target.is_empty(), Code::NotFound)?;
-            require(!op.target.contains(&0), Code::Invalid)?;
-            inode.mode = mode::SYMLINK | 0o777;
-            inode.size = op.target.len() as u64;
-            inode.target = op.target;
-        }
-        _ => return Err(Code::Unsupported.into()),
-    }
-
+    inode.data_version = edit.index;
     edit.save(&mut inode)?;
     edit.ledger.charge(&inode, Delta::of(&inode));
+    Ok(add_entry(edit, parent.id, op.name, &inode, None).map(|()| inode)?)
+}
+
+pub fn link(edit: &mut Edit, caller: &Caller, op: Link) -> Checked<Inode> {
+    let rows = edit.rows();
+    let parent = access::parent(rows, caller, op.parent, &op.name)?;
+    let mut inode = rows.read(&keys::inode(op.inode))?.ok_or(Code::NotFound)?;
+    check_free(rows, parent.id, &op.name)?;
+    access::check(caller, &parent, mode::WRITE)?;
+    require(!inode.is_directory(), Code::NotPermitted)?;
+    require(inode.links > 0, Code::NotFound)?;
+    require(inode.links < MAX_LINKS, Code::TooManyLinks)?;
+
+    links::add(edit, &mut inode, parent.id)?;
+    edit.save(&mut inode)?;
     Ok(add_entry(edit, parent.id, op.name, &inode, None).map(|()| inode)?)
 }
 
@@ -69,45 +62,72 @@ pub fn remove(edit: &mut Edit, caller: &Caller, op: &Remove) -> Checked<()> {
     access::check_removal(caller, &parent, &child)?;
     check_replaceable(edit.rows(), &child, op.directory)?;
     remove_entry(edit, parent.id, &entry, &child)?;
-    Ok(drop_link(edit, child)?)
+    Ok(links::remove(edit, child, parent.id)?)
 }
 
-pub fn rename(edit: &mut Edit, caller: &Caller, op: Rename) -> Checked<()> {
+/// Returns the inodes that it moved.
+pub fn rename(edit: &mut Edit, caller: &Caller, op: Rename) -> Checked<Vec<Inode>> {
     let rows = edit.rows();
+    require(!(op.exchange && op.no_replace), Code::Invalid)?;
     let from = access::parent(rows, caller, op.parent, &op.name)?;
     let to = access::parent(rows, caller, op.new_parent, &op.new_name)?;
     let (entry, mut moved) = find(rows, from.id, &op.name)?.ok_or(Code::NotFound)?;
-    let replaced = find(rows, to.id, &op.new_name)?;
-    require(replaced.is_none() || !op.no_replace, Code::Exists)?;
-    if replaced.as_ref().is_some_and(|(_, inode)| inode.id == moved.id) {
-        return Ok(());
+    let other = find(rows, to.id, &op.new_name)?;
+    require(other.is_none() || !op.no_replace, Code::Exists)?;
+    require(other.is_some() || !op.exchange, Code::NotFound)?;
+    if other.as_ref().is_some_and(|(_, inode)| inode.id == moved.id) {
+        return Ok(Vec::new());
     }
-    access::check_removal(caller, &from, &moved)?;
-    access::check(caller, &to, mode::WRITE)?;
-    if moved.is_directory() && from.id != to.id {
-        require(!is_within(rows, to.id, moved.id)?, Code::Invalid)?;
-        require(to.links < u32::MAX, Code::TooManyLinks)?;
-        access::check(caller, &moved, mode::WRITE)?;
+    check_move(rows, caller, &moved, &from, &to)?;
+    let mut published = vec![&moved];
+    match &other {
+        Some((_, inode)) if op.exchange => {
+            check_move(rows, caller, inode, &to, &from)?;
+            published.push(inode);
+        }
+        Some((_, inode)) => {
+            access::check_removal(caller, &to, inode)?;
+            check_replaceable(rows, inode, moved.is_directory())?;
+        }
+        None => {}
     }
-    if let Some((_, inode)) = &replaced {
-        access::check_removal(caller, &to, inode)?;
-        check_replaceable(rows, inode, moved.is_directory())?;
-    }
+    write_leases::report_losses(edit, &published)?;
 
     // A listing in progress sees a replaced name once, and doesn't meet a renamed file again.
-    let mut cursor = (from.id == to.id).then_some(entry.cursor);
-    if let Some((entry, inode)) = replaced {
-        cursor = Some(entry.cursor);
-        remove_entry(edit, to.id, &entry, &inode)?;
-        drop_link(edit, inode)?;
-    }
+    let (mut cursor, mut results) = ((from.id == to.id).then_some(entry.cursor), Vec::new());
     remove_entry(edit, from.id, &entry, &moved)?;
-    add_entry(edit, to.id, op.new_name, &moved, cursor)?;
-    if from.id != to.id {
-        edit.ledger.transfer(&mut edit.writer, &moved, to.id)?;
-        moved.parent = to.id;
+    if let Some((other_entry, mut inode)) = other {
+        cursor = Some(other_entry.cursor);
+        remove_entry(edit, to.id, &other_entry, &inode)?;
+        if op.exchange {
+            add_entry(edit, from.id, op.name, &inode, Some(entry.cursor))?;
+            links::shift(edit, &mut inode, to.id, from.id)?;
+            results.push(inode);
+        } else {
+            links::remove(edit, inode, to.id)?;
+        }
     }
-    Ok(edit.save(&mut moved)?)
+    add_entry(edit, to.id, op.new_name, &moved, cursor)?;
+    links::shift(edit, &mut moved, from.id, to.id)?;
+    results.push(moved);
+    Ok(results)
+}
+
+fn check_move(
+    rows: &dyn Rows,
+    caller: &Caller,
+    moved: &Inode,
+    from: &Inode,
+    to: &Inode,
+) -> Checked<()> {
+    access::check_removal(caller, from, moved)?;
+    access::check(caller, to, mode::WRITE)?;
+    if moved.is_directory() && from.id != to.id {
+        require(!access::is_within(rows, to.id, moved.id)?, Code::Invalid)?;
+        require(to.links < u32::MAX, Code::TooManyLinks)?;
+        access::check(caller, moved, mode::WRITE)?;
+    }
+    Ok(())
 }
 
 /// Whether `inode` can give way to a directory or, if not `by_directory`, to anything else.
@@ -120,11 +140,9 @@ fn check_replaceable(rows: &dyn Rows, inode: &Inode, by_directory: bool) -> Chec
     }
 }
 
-fn is_within(rows: &dyn Rows, mut directory: u64, ancestor: u64) -> Result<bool> {
-    while directory != ancestor && directory != InodeId::ROOT.0 {
-        directory = rows.read_linked(&keys::inode(directory))?.parent;
-    }
-    Ok(directory == ancestor)
+pub fn store_entry(edit: &mut Edit, parent: u64, entry: &Entry) -> Result<()> {
+    edit.writer.put(&keys::entry(parent, &entry.name), entry)?;
+    edit.writer.put(&keys::listing(parent).number(entry.cursor), entry)
 }
 
 fn add_entry(
@@ -140,8 +158,8 @@ fn add_entry(
         directory.last_cursor
     });
     let entry = Entry { name, inode: child.id, cursor };
-    edit.writer.put(&keys::entry(parent, &entry.name), &entry)?;
-    edit.writer.put(&keys::listing(parent).number(cursor), &entry)?;
+    store_entry(edit, parent, &entry)?;
+    edit.named.push(Naming { directory: parent, entry: Some(entry) });
     directory.links += u32::from(child.is_directory());
     directory.mtime_ns = edit.now_ns;
     edit.save(&mut directory)
@@ -150,16 +168,9 @@ fn add_entry(
 fn remove_entry(edit: &mut Edit, parent: u64, entry: &Entry, child: &Inode) -> Result<()> {
     edit.writer.delete(&keys::entry(parent, &entry.name))?;
     edit.writer.delete(&keys::listing(parent).number(entry.cursor))?;
+    edit.named.push(Naming { directory: parent, entry: Some(Entry { inode: 0, ..entry.clone() }) });
     let mut directory = edit.rows().read_linked(&keys::inode(parent))?;
     directory.links -= u32::from(child.is_directory());
     directory.mtime_ns = edit.now_ns;
     edit.save(&mut directory)
-}
-
-fn drop_link(edit: &mut Edit, mut inode: Inode) -> Result<()> {
-    inode.links = if inode.is_directory() { 0 } else { inode.links - 1 };
-    if inode.links == 0 {
-        orphans::abandon(edit, &mut inode)?;
-    }
-    edit.save(&mut inode)
 }

@@ -84,6 +84,9 @@ pub fn reap(edit: &mut Edit) -> Result<()> {
         if let Some(inode) = edit.rows().read(&keys::inode(orphan.inode))? {
             edit.ledger.charge(&inode, -Delta::of(&inode));
             edit.writer.delete(&keys::inode(inode.id))?;
+            if inode.xattrs > 0 {
+                edit.writer.delete_all(&keys::xattrs(inode.id).all())?;
+            }
         }
         let found = edit.rows().list_stored(&keys::extents(orphan.inode).all(), budget)?;
         found.iter().try_for_each(|extent| extents::remove(edit, orphan.inode, extent))?;

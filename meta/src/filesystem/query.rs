@@ -3,24 +3,23 @@
 use std::collections::BTreeSet;
 
 use sluicefs_proto::id::{InodeId, NodeId};
-use sluicefs_proto::limits::MAX_LISTING_ENTRIES;
+use sluicefs_proto::limits::{MAX_LISTING_ENTRIES, SMALL_FILE_BYTES};
 use sluicefs_proto::message::query::Kind;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{
-    Caller, Code, Extent, FileMap, FilesystemHeader, Garbage, Inode, Judge, List, Listed, Listing,
-    Query, Summary, Verdicts, mode,
+    Caller, Code, Extent, FileMap, FilesystemHeader, Found, Garbage, Inode, Judge, List, Listed,
+    Listing, Lock, Locks, Query, Summary, Verdicts, mode,
 };
 use sluicefs_proto::shard::MAX_LIST_ENTRIES;
 use sluicefs_raft::{Result, Rows};
 
-use super::{access, keys, names, orphans, stripes};
+use super::{access, keys, locks, names, orphans, stripes, xattrs};
 use crate::refusal::{Checked, require};
 use crate::table::Table;
 
 const MAP_EXTENTS: usize = 128;
-/// A listing carries the maps of files up to this size and this many extents.
-const LISTED_FILE_BYTES: u64 = 1 << 20;
-const LISTED_EXTENTS: usize = 1;
+/// A listing carries the maps of small files with up to this many extents.
+const LISTED_EXTENTS: u32 = 2;
 const GARBAGE_STRIPES: usize = 256;
 
 pub fn answer(rows: &dyn Rows, leader: NodeId, query: Query) -> Checked<Answer> {
@@ -29,7 +28,15 @@ pub fn answer(rows: &dyn Rows, leader: NodeId, query: Query) -> Checked<Answer> 
     Ok(match query.kind.ok_or(Code::Unsupported)? {
         Kind::Lookup(lookup) => {
             let parent = access::parent(rows, caller, lookup.parent, &lookup.name)?;
-            Answer::Inode(names::find(rows, parent.id, &lookup.name)?.ok_or(Code::NotFound)?.1)
+            let (entry, inode) = names::find(rows, parent.id, &lookup.name)?.unzip();
+            let map = inode.map(|inode| with_small_map(rows, caller, inode)).transpose()?;
+            Answer::Found(Box::new(Found { directory: Some(parent), entry, map }))
+        }
+        Kind::GetXattrs(request) => Answer::Xattrs(xattrs::get(rows, caller, &request)?),
+        Kind::TestLock(test) => {
+            let wanted = Lock { session: query.session, ..test.lock.ok_or(Code::Invalid)? };
+            let rival = locks::rival(rows, test.inode, &wanted)?;
+            Answer::Locks(Locks { locks: rival.into_iter().collect() })
         }
         Kind::GetInode(get) => Answer::Inode(access::inode(rows, get.inode)?),
         Kind::Open(open) => {
@@ -38,8 +45,7 @@ pub fn answer(rows: &dyn Rows, leader: NodeId, query: Query) -> Checked<Answer> 
             Answer::Map(map(rows, file, 0, MAP_EXTENTS)?)
         }
         Kind::GetMap(get) => {
-            let file = access::file(rows, get.inode)?;
-            access::check_open(caller, &file, mode::READ)?;
+            let file = access::open_file(rows, caller, get.inode, mode::READ)?;
             Answer::Map(map(rows, file, get.offset, MAP_EXTENTS)?)
         }
         Kind::List(request) => Answer::Listing(list(rows, caller, request)?),
@@ -62,12 +68,22 @@ pub fn answer(rows: &dyn Rows, leader: NodeId, query: Query) -> Checked<Answer> 
 
 fn map(rows: &dyn Rows, file: Inode, start: u64, limit: usize) -> Result<FileMap> {
     let span = keys::extents(file.id).from(start.saturating_add(1));
-    let mut extents: Vec<Extent> = rows.list(&span, limit + 1)?;
+    let mut extents: Vec<Extent> = rows.list(&span, (limit + 1).min(file.extents as usize))?;
     let end = extents.get(limit).map_or(u64::MAX, |next| next.offset);
     extents.truncate(limit);
     let ids: BTreeSet<u64> = extents.iter().map(|extent| extent.stripe).collect();
     let stripes = ids.into_iter().map(|id| rows.read_linked(&keys::stripes().number(id)));
     Ok(FileMap { inode: Some(file), start, end, extents, stripes: stripes.collect::<Result<_>>()? })
+}
+
+fn with_small_map(rows: &dyn Rows, caller: &Caller, inode: Inode) -> Result<FileMap> {
+    let is_small =
+        inode.is_file() && inode.size <= SMALL_FILE_BYTES && inode.extents <= LISTED_EXTENTS;
+    if is_small && access::allows(caller, &inode, mode::READ) {
+        map(rows, inode, 0, MAP_EXTENTS)
+    } else {
+        Ok(FileMap { inode: Some(inode), ..FileMap::default() })
+    }
 }
 
 fn list(rows: &dyn Rows, caller: &Caller, request: List) -> Checked<Listing> {
@@ -86,13 +102,8 @@ fn list(rows: &dyn Rows, caller: &Caller, request: List) -> Checked<Listing> {
         if !searchable {
             inode = Inode { id: inode.id, mode: inode.mode & mode::TYPE, ..Inode::default() };
         }
-        let mapped = request.with_maps
-            && searchable
-            && inode.is_file()
-            && inode.size <= LISTED_FILE_BYTES
-            && access::allows(caller, &inode, mode::READ);
-        let map = if mapped {
-            map(rows, inode, 0, LISTED_EXTENTS)?
+        let map = if request.with_maps && searchable {
+            with_small_map(rows, caller, inode)?
         } else {
             FileMap { inode: Some(inode), ..FileMap::default() }
         };

@@ -1,20 +1,24 @@
-//! A filesystem leader's service: it stamps changes with the time, times sessions and signs tickets.
+//! A filesystem leader's service: it stamps changes with the time, times sessions, signs tickets
+//! and holds requests that must wait for a lease or a lock.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use prost::Message;
 use sluicefs_proto::id::{FilesystemId, SessionId, StripeId};
-use sluicefs_proto::limits::{SESSION_TERM, STRIPE_RANGE, TICKET_TERM};
+use sluicefs_proto::limits::{MAX_BATCH_OPERATIONS, SESSION_TERM, STRIPE_RANGE, TICKET_TERM};
 use sluicefs_proto::message::filesystem_command::Change;
 use sluicefs_proto::message::query::Kind;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
-use sluicefs_proto::message::{Code, Filesystem, FilesystemCommand, RenewSession, Renewal};
+use sluicefs_proto::message::{
+    Code, Filesystem, FilesystemCommand, Lock, Query, RenewSession, Renewal, Session, Watch,
+};
 use sluicefs_proto::ticket::{Rights, Ticket, TicketKey};
 use sluicefs_raft::Result;
 
-use super::{keys, query};
+use super::coherence::Coherence;
+use super::{keys, locks, query};
 use crate::refusal::{Checked, require};
 use crate::service::{Plan, Sender, Service, View, nodes_only, wrong_group};
 use crate::table::Table;
@@ -25,16 +29,45 @@ pub struct FilesystemService {
     /// When in this term each session was last renewed, or first seen. So a new leader gives every
     /// session a whole term, and time without a leader expires none.
     renewed: BTreeMap<u64, Duration>,
+    coherence: Coherence,
 }
 
 impl FilesystemService {
     pub fn new(record: Filesystem, ticket_key: TicketKey) -> Self {
-        Self { record, ticket_key, renewed: BTreeMap::new() }
+        Self { record, ticket_key, renewed: BTreeMap::new(), coherence: Coherence::default() }
+    }
+
+    fn session(&mut self, view: &View, id: u64) -> Checked<Session> {
+        let session = view.rows.read(&keys::sessions().number(id))?.ok_or(Code::SessionExpired)?;
+        self.coherence.admit(&session);
+        Ok(session)
+    }
+
+    /// It only takes leases away, so it needs no quorum.
+    fn watch(&mut self, view: &View, watch: Watch) -> Checked<Plan> {
+        if !self.coherence.leases.knows(watch.session) {
+            self.session(view, watch.session)?;
+        }
+        let (recalls, is_news) = self.coherence.leases.watch(&watch).ok_or(Code::Invalid)?;
+        Ok(if is_news || view.overdue {
+            Plan::Answer(Answer::Recalls(recalls))
+        } else {
+            Plan::Hold(Ask::Watch(watch))
+        })
+    }
+
+    fn must_wait(&mut self, view: &View, query: &Query) -> Result<bool> {
+        if let Some(Kind::TestLock(test)) = &query.kind {
+            let wanted = Lock { session: query.session, ..test.lock.unwrap_or_default() };
+            return Ok(test.wait
+                && !view.overdue
+                && locks::rival(view.rows, test.inode, &wanted)?.is_some());
+        }
+        Ok(!self.coherence.clear_query(view, query)?)
     }
 
     fn renew(&mut self, view: &View, renew: RenewSession) -> Checked<Renewal> {
-        let session = view.rows.read(&keys::sessions().number(renew.session))?;
-        let session = session.ok_or(Code::SessionExpired)?;
+        let session = self.session(view, renew.session)?;
         let renewed = self.renewed.entry(session.id).or_insert(view.tenure);
         // Its expiry may be in the log already, so it can't be promised another term.
         require(!has_lapsed(view, *renewed), Code::Busy)?;
@@ -61,6 +94,7 @@ impl FilesystemService {
                 .filter(|_| renew.want_tickets)
                 .map(sign)
                 .collect(),
+            recalls: self.coherence.leases.renew(session.id, view.tenure),
         })
     }
 }
@@ -75,20 +109,32 @@ fn command(view: &View, change: Change) -> Vec<u8> {
 }
 
 impl Service for FilesystemService {
-    fn begin_term(&mut self) {
+    fn begin_term(&mut self, term: u64) {
         self.renewed.clear();
+        self.coherence = Coherence::new(term);
     }
 
     fn plan(&mut self, view: &View, sender: Sender, ask: Ask) -> Checked<Plan> {
         let change = match ask {
             Ask::OpenSession(open) => Change::OpenSession(open),
-            Ask::Batch(batch) => Change::Batch(batch),
+            Ask::Batch(mut batch) => {
+                require(batch.operations.len() <= MAX_BATCH_OPERATIONS, Code::Invalid)?;
+                if !self.coherence.clear_batch(view, &mut batch)? {
+                    return Ok(Plan::Hold(Ask::Batch(batch)));
+                }
+                Change::Batch(batch)
+            }
+            Ask::Watch(watch) => return self.watch(view, watch),
             Ask::Upkeep(upkeep) => nodes_only(sender).map(|()| Change::Upkeep(upkeep))?,
             Ask::Query(ref query) => {
                 if matches!(query.kind, Some(Kind::GetGarbage(_) | Kind::Judge(_))) {
                     nodes_only(sender)?;
                 }
-                return Ok(Plan::Read(ask));
+                return Ok(if self.must_wait(view, query)? {
+                    Plan::Hold(ask)
+                } else {
+                    Plan::Read(ask)
+                });
             }
             Ask::RenewSession(_) => return Ok(Plan::Read(ask)),
             _ => return Err(wrong_group()),
@@ -96,12 +142,26 @@ impl Service for FilesystemService {
         Ok(Plan::Propose(command(view, change)))
     }
 
-    fn read(&mut self, view: &View, ask: Ask) -> Checked<Answer> {
-        match ask {
-            Ask::Query(query) => query::answer(view.rows, view.leader, query),
-            Ask::RenewSession(renew) => self.renew(view, renew).map(Answer::Renewal),
-            _ => Err(wrong_group()),
-        }
+    fn read(&mut self, view: &View, ask: Ask) -> Checked<Plan> {
+        Ok(Plan::Answer(match ask {
+            Ask::Query(ref query) if self.must_wait(view, query)? => return Ok(Plan::Hold(ask)),
+            Ask::Query(query) => {
+                let session = query.session;
+                let mut answer = query::answer(view.rows, view.leader, query)?;
+                self.coherence.grant_answer(view, session, &mut answer)?;
+                answer
+            }
+            Ask::RenewSession(renew) => Answer::Renewal(self.renew(view, renew)?),
+            _ => return Err(wrong_group()),
+        }))
+    }
+
+    fn may_answer(&mut self, view: &View, answer: &mut Answer, fresh: bool) -> Result<bool> {
+        self.coherence.clear_answer(view, answer, fresh)
+    }
+
+    fn take_progress(&mut self) -> bool {
+        std::mem::take(&mut self.coherence.leases.progressed)
     }
 
     fn chores(&mut self, view: &View) -> Result<Vec<Vec<u8>>> {
@@ -111,6 +171,7 @@ impl Service for FilesystemService {
         let sessions = view.rows.list(&keys::sessions().all(), usize::MAX)?;
         let renewed = |id| (id, self.renewed.get(&id).copied().unwrap_or(view.tenure));
         self.renewed = sessions.iter().map(|session| renewed(session.id)).collect();
+        self.coherence.tidy(view, |session| self.renewed.contains_key(&session));
         let lapsed = self.renewed.iter().filter(|(_, renewed)| has_lapsed(view, **renewed));
         Ok(lapsed.map(|(&id, _)| command(view, Change::ExpireSession(id))).collect())
     }

@@ -2,11 +2,13 @@
 
 use sluicefs_proto::id::PARTITION_BITS;
 use sluicefs_proto::limits::{INODE_RANGE, STRIPE_RANGE};
-use sluicefs_proto::message::{Code, Failure, FilesystemHeader, Grant, Pointer, Session};
+use sluicefs_proto::message::{
+    Code, Failure, FilesystemHeader, Grant, OpenSession, Pointer, Session,
+};
 use sluicefs_raft::{Result, Rows};
 
 use super::edit::Edit;
-use super::{keys, orphans};
+use super::{keys, locks, orphans, write_leases};
 use crate::refusal::Checked;
 use crate::table::Table;
 
@@ -14,11 +16,12 @@ use crate::table::Table;
 const MAX_RANGES: usize = 4;
 const ID_LIMIT: u64 = 1 << (u64::BITS - PARTITION_BITS);
 
-pub fn open(edit: &mut Edit, nonce: u64) -> Checked<Session> {
+pub fn open(edit: &mut Edit, OpenSession { nonce, caches }: OpenSession) -> Checked<Session> {
     if let Some(Pointer { id }) = edit.rows().read(&keys::session_by_nonce(nonce))? {
         return Ok(edit.rows().read_linked(&keys::sessions().number(id))?);
     }
-    let mut session = Session { id: edit.index, nonce, passed: edit.index, ..Session::default() };
+    let mut session =
+        Session { id: edit.index, nonce, caches, passed: edit.index, ..Session::default() };
     grant(edit, &mut session, Grant { inodes: true, stripes: true })?;
     edit.writer.put(&keys::session_by_nonce(nonce), &Pointer { id: session.id })?;
     edit.writer.put(&keys::sessions().number(session.id), &session)?;
@@ -65,8 +68,10 @@ pub fn advance(
     spent.try_for_each(|first| edit.writer.delete(&keys::range_holder(first)))
 }
 
-/// Fences the session's ids and lets go of its orphans.
-pub fn end(edit: &mut Edit, session: &Session) -> Result<()> {
+/// Fences the session's ids and lets go of its orphans, locks and write leases.
+pub fn end(edit: &mut Edit, mut session: Session) -> Result<()> {
+    locks::free_all(edit, session.id)?;
+    write_leases::lose_all(edit, &mut session)?;
     orphans::replace_claims(edit, session.id, &[])?;
     for &first in &session.stripe_ranges {
         edit.writer.delete(&keys::range_holder(first))?;

@@ -28,7 +28,7 @@ use crate::service::Sender;
 
 const MAX_CONNECTIONS: usize = 16_384;
 /// Past this many unanswered requests, a connection is not read.
-const MAX_REQUESTS: usize = 256;
+const MAX_REQUESTS: usize = 1024;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 /// The other end connects again when it has something to say.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(300);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sluicefs_client::{Error, Filesystem, Options};
+use sluicefs_client::{Error, Filesystem, Manner, Options};
 
 use super::link::Link;
 use super::{FILESYSTEM_NAME, Machine, World};
@@ -53,10 +53,10 @@ impl World {
             chunk_bytes: self.settings.chunk_bytes[side],
             ..Options::default()
         });
-        let world = Arc::clone(self);
+        let (world, manner) = (Arc::clone(self), Manner { leases: true, read_only: false });
         self.spawn(link.process, async move {
             loop {
-                match Filesystem::open(&cluster, FILESYSTEM_NAME).await {
+                match Filesystem::open_with(&cluster, FILESYSTEM_NAME, manner).await {
                     Ok(fs) => return world.clients[side].lock().fs = Some(fs),
                     Err(Error::NoAnswer { .. } | Error::SessionLost) => {}
                     Err(error) => panic!("client {side} can't open the filesystem: {error}"),

@@ -14,19 +14,32 @@ use sluicefs_proto::message::{Chunk, Commit, FileWrites, Inode, Stripe};
 
 use super::chunker::Outgoing;
 use super::queue::Started;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::file::open_table::OpenInode;
 use crate::filesystem::{Client, only_inode};
-use crate::session::Reservation;
+use crate::session::{Reservation, Session};
 
 /// How long a stripe stays open. It bounds what a client that dies loses, and how far behind a
 /// reader elsewhere can be.
 const OPEN_FOR: Duration = Duration::from_secs(1);
 
 /// A stripe whose shards are on the devices.
-struct Stored {
-    reservation: Reservation,
+pub struct Stored {
+    pub reservation: Reservation,
     chunks: Vec<(Chunk, Generation)>,
+}
+
+impl Stored {
+    pub fn record(&self, client: &Client, length: u32) -> Stripe {
+        Stripe {
+            id: self.reservation.stripe.0,
+            length,
+            chunk_bytes: client.cluster.options().chunk_bytes.try_into().expect("it was checked"),
+            protection: Some(client.stripes.placement().protection),
+            generation: self.chunks.iter().map(|(_, generation)| generation.0).min().unwrap_or(0),
+            chunks: self.chunks.iter().map(|(chunk, _)| *chunk).collect(),
+        }
+    }
 }
 
 pub async fn carry(
@@ -35,7 +48,8 @@ pub async fn carry(
     Started { number, chunks }: Started,
 ) {
     let timer = client.cluster.environment().clock.sleep(OPEN_FOR);
-    let stored = match select(pin!(store(&client, chunks)), timer).await {
+    let storing = async { store_stripe(&client, client.session().await?, chunks).await };
+    let stored = match select(pin!(storing), timer).await {
         Either::Left((stored, _)) => stored,
         Either::Right(((), storing)) => {
             inode.state.lock().writes.seal_if_last(number);
@@ -44,6 +58,8 @@ pub async fn carry(
     };
     // Even a failure waits its turn, since the stripes before it are still good.
     inode.wait_until(|writes| writes.is_settled_through(number - 1)).await;
+    // The file itself may be pending, and its close must not land before theirs.
+    client.bulk.settle().await;
     if inode.state.lock().writes.oldest(number).is_none() {
         return;
     }
@@ -71,8 +87,12 @@ pub async fn carry(
     inode.settled.notify(usize::MAX);
 }
 
-async fn store(client: &Client, chunks: mpsc::UnboundedReceiver<Outgoing>) -> Result<Stored> {
-    let reservation = client.session().await?.reserve_stripe().await?;
+pub async fn store_stripe(
+    client: &Client,
+    session: Arc<Session>,
+    chunks: mpsc::UnboundedReceiver<Outgoing>,
+) -> Result<Stored> {
+    let reservation = session.reserve_stripe().await?;
     let stripe = reservation.stripe;
     let puts = chunks.zip(stream::iter(0..)).map(|(chunk, index)| async move {
         let Outgoing { payload, _charge } = chunk;
@@ -83,24 +103,26 @@ async fn store(client: &Client, chunks: mpsc::UnboundedReceiver<Outgoing>) -> Re
     Ok(Stored { reservation, chunks })
 }
 
-async fn commit(client: &Client, inode: &OpenInode, number: u64, stored: Stored) -> Result<Inode> {
-    let Stored { mut reservation, chunks } = stored;
+async fn commit(
+    client: &Client,
+    inode: &OpenInode,
+    number: u64,
+    mut stored: Stored,
+) -> Result<Inode> {
     let (caller, commit) = {
         let state = inode.state.lock();
+        if number <= state.holders.lost_through {
+            return Err(Error::SessionLost);
+        }
         let sealed = state.writes.oldest(number).expect("only its own task settles the oldest");
-        let stripe = Stripe {
-            id: reservation.stripe.0,
-            length: sealed.length,
-            chunk_bytes: client.cluster.options().chunk_bytes.try_into().expect("it was checked"),
-            protection: Some(client.stripes.placement().protection),
-            generation: chunks.iter().map(|(_, generation)| generation.0).min().unwrap_or(0),
-            chunks: chunks.iter().map(|(chunk, _)| *chunk).collect(),
-        };
         let writes = sealed.writes.clone();
         let files = vec![FileWrites { inode: inode.id.0, writes, mtime_ns: sealed.mtime_ns }];
-        (Arc::clone(&sealed.caller), Commit { stripe: Some(stripe), files })
+        (
+            Arc::clone(&sealed.caller),
+            Commit { stripe: Some(stored.record(client, sealed.length)), files },
+        )
     };
-    let outcome = reservation.session.submit(&caller, Kind::Commit(commit)).await?;
-    reservation.committed = true;
+    let outcome = stored.reservation.session.submit(&caller, Kind::Commit(commit)).await?;
+    stored.reservation.committed = true;
     only_inode(outcome)
 }

@@ -14,7 +14,7 @@ const GROWTH: usize = 4;
 /// A chunk on its way to the devices.
 pub struct Outgoing {
     pub payload: Arc<Payload>,
-    pub _charge: Charge,
+    pub(super) _charge: Charge,
 }
 
 /// Dropping it sends the last chunk off, and ends the stream of them.
@@ -26,6 +26,8 @@ pub struct Chunker {
     /// The chunk being filled, and how much it can take before it must grow.
     current: Option<(Buffer, usize, Charge)>,
     sent_any: bool,
+    /// How many bytes have not been sent, if all that will come are known.
+    expected: Option<usize>,
     chunks: mpsc::UnboundedSender<Outgoing>,
 }
 
@@ -39,9 +41,15 @@ impl Chunker {
             putting: Arc::clone(&client.write_memory.putting),
             current: None,
             sent_any: false,
+            expected: None,
             chunks,
         };
         (chunker, outgoing)
+    }
+
+    /// Says how long the stripe will be, so that no buffer has to grow.
+    pub fn expect(&mut self, bytes: usize) {
+        self.expected = Some(bytes);
     }
 
     pub fn push(&mut self, mut data: &[u8]) {
@@ -68,7 +76,7 @@ impl Chunker {
         let (buffer, ..) = self.current.get_or_insert_with(|| {
             let wanted =
                 if self.sent_any { usize::MAX } else { (bytes * GROWTH).next_power_of_two() };
-            let room = wanted.min(self.chunk_bytes);
+            let room = self.expected.unwrap_or(wanted).min(self.chunk_bytes);
             let mut buffer = self.pool.take(room);
             let kept = old.as_ref().map_or(&[][..], |(old, ..)| old);
             buffer.set_len(kept.len());
@@ -83,6 +91,7 @@ impl Chunker {
         if let Some((buffer, ..)) = self.current.take() {
             let _charge = self.putting.charge(buffer.capacity());
             self.sent_any = true;
+            self.expected = self.expected.map(|bytes| bytes - buffer.len());
             // If the stripe has failed, nobody wants its chunks.
             let _ = self
                 .chunks

@@ -6,12 +6,13 @@ mod chunker;
 mod queue;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::FutureExt;
 use sluicefs_proto::limits::MAX_FILE_BYTES;
 use sluicefs_proto::message::Code;
 
+pub use self::carry::store_stripe;
+pub use self::chunker::Chunker;
 pub(super) use self::queue::WriteBehind;
 use super::File;
 use super::open_table::OpenInode;
@@ -56,11 +57,17 @@ impl File {
             return Err(Code::FileTooLarge.into());
         }
         let client = &self.client;
+        self.check_saved()?;
+        client.bulk.report_loss()?;
+        if data.is_empty()
+            || self.was_pending && client.bulk.write(self.id().0, &self.caller, position, data)
+        {
+            return Ok(());
+        }
         let clock = &client.cluster.environment().clock;
         let mut state = self.inode.state.lock();
         state.writes.check(self.failures_before)?;
-        let started =
-            state.writes.add(client, &self.caller, position, data, unix_ns(clock.unix_time()));
+        let started = state.writes.add(client, &self.caller, position, data, clock.unix_ns());
         drop(state);
         for stripe in started {
             clock.spawn(carry::carry(Arc::clone(client), Arc::clone(&self.inode), stripe).boxed());
@@ -70,16 +77,15 @@ impl File {
 
     /// Waits while too much that has been written is not yet stored.
     pub async fn wait_for_room(&self) -> Result<()> {
+        if self.was_pending {
+            self.client.bulk.wait_for_room().await;
+        }
         self.client.write_memory.putting.wait_for_room().await;
         self.inode
             .wait_until(|writes| writes.uncommitted_stripes() <= MAX_UNCOMMITTED_STRIPES)
             .await;
         self.check_saved()
     }
-}
-
-fn unix_ns(time: Duration) -> i64 {
-    time.as_nanos().try_into().unwrap_or(i64::MAX)
 }
 
 impl OpenInode {

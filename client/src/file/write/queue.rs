@@ -7,6 +7,7 @@ use std::sync::Arc;
 use futures::channel::mpsc;
 use sluicefs_proto::limits::{MAX_COMMIT_WRITES, MAX_STRIPE_BYTES, MAX_STRIPE_CHUNKS};
 use sluicefs_proto::message::{Caller, Inode, Write};
+use sluicefs_proto::posix::attributes;
 
 use super::Position;
 use super::chunker::{Chunker, Outgoing};
@@ -183,7 +184,9 @@ impl WriteBehind {
         for stripe in &self.stripes {
             inode.size = inode.size.max(stripe.end);
             inode.stored_bytes = inode.size.min(inode.stored_bytes + u64::from(stripe.length));
-            inode.mtime_ns = stripe.mtime_ns;
+            let ctime_ns = inode.ctime_ns.max(stripe.mtime_ns);
+            attributes::mark_written(&stripe.caller, &mut inode, stripe.mtime_ns);
+            (inode.ctime_ns, inode.lease) = (ctime_ns, 0);
         }
         inode
     }

@@ -60,7 +60,7 @@ fn remove(parent: u64, name: &str, directory: bool) -> Kind {
 }
 
 fn rename((parent, name): (u64, &str), (new_parent, new_name): (u64, &str)) -> Rename {
-    Rename { parent, name: name.into(), new_parent, new_name: new_name.into(), no_replace: false }
+    Rename { parent, name: name.into(), new_parent, new_name: new_name.into(), ..Rename::default() }
 }
 
 impl Rig {
@@ -111,7 +111,7 @@ impl Rig {
     }
 
     fn open_session(&mut self, nonce: u64) -> Session {
-        typed(self.apply(Change::OpenSession(OpenSession { nonce }))).unwrap()
+        typed(self.apply(Change::OpenSession(OpenSession { nonce, caches: false }))).unwrap()
     }
 
     /// The next batch of the rig's session. It settles all before it.
@@ -128,7 +128,7 @@ impl Rig {
     }
 
     fn submit(&mut self, batch: &Batch) -> Answered<Vec<Answered<Outcome>>> {
-        let Outcomes { outcomes } = typed(self.apply(Change::Batch(batch.clone())))?;
+        let Outcomes { outcomes, .. } = typed(self.apply(Change::Batch(batch.clone())))?;
         let split = |outcome: Outcome| match &outcome.failure {
             Some(failure) => Err(failure.code()),
             None => Ok(outcome),
@@ -151,13 +151,17 @@ impl Rig {
     }
 
     fn ask<T: TryFrom<Answer, Error = Failure>>(&self, question: Question) -> Answered<T> {
-        let query = Query { caller: Some(self.caller.clone()), kind: Some(question) };
+        let query = Query {
+            caller: Some(self.caller.clone()),
+            kind: Some(question),
+            session: self.session.id,
+        };
         typed(into_answer(super::query::answer(&self.rows, NodeId(1), query)).unwrap())
     }
 
     fn creation(&mut self, parent: u64, name: &str, mode: u32) -> Create {
         self.last_inode += 1;
-        Create { parent, name: name.into(), inode: self.last_inode, mode, target: Vec::new() }
+        Create { parent, name: name.into(), inode: self.last_inode, mode, ..Create::default() }
     }
 
     fn create(&mut self, parent: u64, name: &str, mode: u32) -> Answered<Inode> {
@@ -230,7 +234,8 @@ impl Rig {
     }
 
     fn lookup(&self, parent: u64, name: &str) -> Answered<u64> {
-        Ok(self.ask::<Inode>(Question::Lookup(Lookup { parent, name: name.into() }))?.id)
+        let found: Box<Found> = self.ask(Question::Lookup(Lookup { parent, name: name.into() }))?;
+        Ok(found.entry.ok_or(Code::NotFound)?.inode)
     }
 
     fn list(&self, directory: u64, after: u64, limit: u32) -> Answered<Listing> {

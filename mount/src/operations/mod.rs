@@ -1,42 +1,49 @@
 //! Each FUSE operation as a client call.
 
+mod locks;
+mod replies;
+
 use std::ffi::OsStr;
 use std::io::{self, IoSlice};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use fuser::{
-    BsdFileFlags, Errno, FileHandle, FileType, FopenFlags, Generation, INodeNo, InitFlags,
+    BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, FopenFlags, INodeNo, InitFlags,
     IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate,
-    ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs,
-    ReplyWrite, Request, RequestId, TimeOrNow, WriteFlags,
+    ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLock, ReplyLseek,
+    ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
 use futures::future::OptionFuture;
 use parking_lot::Mutex;
 use sluicefs_client::{
-    Error, Filesystem, Inode, InodeId, Listing, MountIdentity, Position, SetAttributes,
+    Allocate, Caller, Error, File, Filesystem, InodeId, Lock, MountIdentity, NewMode, Position,
+    Rename, SetAttributes, SetXattr, Sought,
 };
 use sluicefs_proto::limits::MAX_NAME_BYTES;
 use sluicefs_proto::message::Code;
 
-use crate::attributes::{file_attr, kind, new_time, open_options};
+use self::replies::{empty, send_listing, xattr};
+use crate::attributes::{new_time, open_options};
 use crate::caller::Process;
 use crate::dispatch::{Dispatcher, errno};
 use crate::handles::Handles;
 use crate::invalidation::Invalidator;
+use crate::loans::Loans;
 
-/// Another mount may change any name or attribute at any moment.
-const TTL: Duration = Duration::ZERO;
-/// Inode numbers are never reused.
-const GENERATION: Generation = Generation(0);
 const MAX_WRITE_BYTES: u32 = 1 << 20;
 const MAX_BACKGROUND_REQUESTS: u16 = 256;
-const MIN_DIRENT_BYTES: usize = 32;
+/// Of an entry with its attributes.
+const MIN_DIRENT_BYTES: usize = 160;
+/// The answer to a copy has 32 bits for its length.
+const MAX_COPY_BYTES: u64 = 1 << 31;
 const STATFS_BLOCK_BYTES: u32 = 4096;
 /// There is no limit on files, but `df -i` wants a number.
 const STATFS_FREE_FILES: u64 = 1 << 32;
+/// None of these is stored, and the kernel asks for one before most writes.
+const SECURITY_XATTRS: &[u8] = b"security.";
 
 pub struct Operations {
     filesystem: Filesystem,
@@ -44,6 +51,7 @@ pub struct Operations {
     dispatcher: Dispatcher,
     handles: Arc<Mutex<Handles>>,
     invalidator: Invalidator,
+    loans: Arc<Loans>,
 }
 
 /// Builds the future of `$call`, made in the name of the request's process. `$owned` are cloned
@@ -64,62 +72,41 @@ fn id(node: INodeNo) -> InodeId {
     InodeId(node.0)
 }
 
-fn entry(reply: ReplyEntry) -> impl FnOnce(Result<Inode, Errno>) {
-    |result| match result {
-        Ok(inode) => reply.entry(&TTL, &file_attr(&inode), GENERATION),
-        Err(errno) => reply.error(errno),
-    }
-}
-
-fn attributes(reply: ReplyAttr) -> impl FnOnce(Result<Inode, Errno>) {
-    |result| match result {
-        Ok(inode) => reply.attr(&TTL, &file_attr(&inode)),
-        Err(errno) => reply.error(errno),
-    }
-}
-
-fn empty(reply: ReplyEmpty) -> impl FnOnce(Result<(), Errno>) {
-    |result| match result {
-        Ok(()) => reply.ok(),
-        Err(errno) => reply.error(errno),
-    }
-}
-
-fn send_listing(mut reply: ReplyDirectory, listing: &Listing, offset: u64, end: u64) {
-    let directory = listing.directory.clone().unwrap_or_default();
-    let dots = [(directory.id, 1, &b"."[..]), (directory.parent, 2, b"..")];
-    let dots =
-        dots.into_iter().map(|(inode, cursor, name)| (inode, cursor, FileType::Directory, name));
-    let named = listing.entries.iter().filter_map(|listed| {
-        let (entry, inode) = (listed.entry.as_ref()?, listed.map.as_ref()?.inode.as_ref()?);
-        Some((entry.inode, entry.cursor, kind(inode), entry.name.as_slice()))
-    });
-    for (inode, cursor, kind, name) in dots.chain(named).skip_while(|entry| entry.1 <= offset) {
-        if cursor > end || reply.add(INodeNo(inode), cursor, kind, OsStr::from_bytes(name)) {
-            break;
-        }
-    }
-    reply.ok();
-}
-
 impl Operations {
-    pub fn new(filesystem: Filesystem, identity: Vec<u8>, invalidator: Invalidator) -> Self {
+    pub fn new(
+        filesystem: Filesystem,
+        identity: Vec<u8>,
+        invalidator: Invalidator,
+        loans: Arc<Loans>,
+    ) -> Self {
         let dispatcher = Dispatcher::new(Arc::clone(&filesystem.cluster().environment().clock));
         let watching = invalidator.clone();
         filesystem.watch_open_files(move |inode| drop(watching.drop_pages(INodeNo(inode.0), 0)));
         let handles = Arc::new(Mutex::new(Handles::new()));
-        Self { filesystem, identity, dispatcher, handles, invalidator }
+        Self { filesystem, identity, dispatcher, handles, invalidator, loans }
     }
 
-    /// FLUSH comes for every close of a writable handle, and so makes `close` durable.
-    fn sync(&self, request: &Request, handle: FileHandle, reply: ReplyEmpty) {
-        let file = self.handles.lock().file(handle);
-        match file {
-            Ok(file) => {
-                self.dispatcher.run(request, async move { file.sync().await }, empty(reply))
-            }
-            Err(errno) => reply.error(errno),
+    fn file(&self, handle: FileHandle) -> Result<Arc<File>, Errno> {
+        self.handles.lock().file(handle)
+    }
+
+    /// Runs a call on an open file.
+    fn on_file<T: Send + 'static, F: Future<Output = Result<T, Error>> + Send + 'static>(
+        &self,
+        request: &Request,
+        handle: FileHandle,
+        call: impl FnOnce(Arc<File>) -> F,
+        answer: impl FnOnce(Result<T, Errno>) + Send + 'static,
+    ) {
+        match self.file(handle) {
+            Ok(file) => self.dispatcher.run(request, call(file), answer),
+            Err(errno) => answer(Err(errno)),
         }
+    }
+
+    fn change_xattr(&self, request: &Request, op: SetXattr, reply: ReplyEmpty) {
+        let (fs, caller) = (self.filesystem.clone(), Process::of(request).with_groups());
+        self.dispatcher.run(request, async move { fs.set_xattr(&caller, op).await }, empty(reply));
     }
 }
 
@@ -130,6 +117,12 @@ impl fuser::Filesystem for Operations {
             | InitFlags::FUSE_ATOMIC_O_TRUNC
             | InitFlags::FUSE_CACHE_SYMLINKS
             | InitFlags::FUSE_ASYNC_DIO
+            | InitFlags::FUSE_DO_READDIRPLUS
+            | InitFlags::FUSE_POSIX_ACL
+            | InitFlags::FUSE_DONT_MASK
+            | InitFlags::FUSE_POSIX_LOCKS
+            | InitFlags::FUSE_FLOCK_LOCKS
+            | InitFlags::FUSE_HANDLE_KILLPRIV_V2
             | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP;
         let granted = wanted & config.capabilities();
         let refused = |what| io::Error::other(format!("the kernel's FUSE refused our {what}"));
@@ -148,7 +141,7 @@ impl fuser::Filesystem for Operations {
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let call =
             as_caller!(self, request, |fs, caller, name| fs.lookup(&caller, id(parent), &name));
-        self.dispatcher.run(request, call, entry(reply));
+        self.dispatcher.run(request, call, self.entry(request, (parent, name), reply));
     }
 
     fn forget(&self, _: &Request, node: INodeNo, _lookups: u64) {
@@ -157,7 +150,11 @@ impl fuser::Filesystem for Operations {
 
     fn getattr(&self, request: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         let fs = self.filesystem.clone();
-        self.dispatcher.run(request, async move { fs.stat(id(node)).await }, attributes(reply));
+        self.dispatcher.run(
+            request,
+            async move { fs.stat(id(node)).await },
+            self.attributes(request, reply),
+        );
     }
 
     fn setattr(
@@ -186,7 +183,7 @@ impl fuser::Filesystem for Operations {
         // Groups decide whether chmod keeps the set-group-id bit, which no refusal would reveal.
         let (fs, caller) = (self.filesystem.clone(), Process::of(request).with_groups());
         let call = async move { fs.set_attributes(&caller, changes).await };
-        self.dispatcher.run(request, call, attributes(reply));
+        self.dispatcher.run(request, call, self.attributes(request, reply));
     }
 
     fn readlink(&self, request: &Request, node: INodeNo, reply: ReplyData) {
@@ -207,19 +204,16 @@ impl fuser::Filesystem for Operations {
         parent: INodeNo,
         name: &OsStr,
         mode: u32,
-        _umask: u32,
-        _device: u32,
+        umask: u32,
+        device: u32,
         _: Owner,
         reply: ReplyEntry,
     ) {
-        if mode & libc::S_IFMT != libc::S_IFREG {
-            return reply.error(Errno::EPERM);
-        }
-        let options = open_options(libc::O_RDONLY | libc::O_EXCL);
-        let call = as_caller!(self, request, |fs, caller, name| async {
-            Ok(fs.create_file(&caller, id(parent), &name, mode, options).await?.attributes())
+        let new_mode = NewMode { permissions: mode, umask };
+        let call = as_caller!(self, request, |fs, caller, name| {
+            fs.make_node(&caller, (id(parent), &name), (mode, device), new_mode)
         });
-        self.dispatcher.run(request, call, entry(reply));
+        self.dispatcher.run(request, call, self.entry(request, (parent, name), reply));
     }
 
     fn mkdir(
@@ -228,14 +222,14 @@ impl fuser::Filesystem for Operations {
         parent: INodeNo,
         name: &OsStr,
         mode: u32,
-        _umask: u32,
+        umask: u32,
         _: Owner,
         reply: ReplyEntry,
     ) {
         let call = as_caller!(self, request, |fs, caller, name| {
-            fs.make_directory(&caller, id(parent), &name, mode)
+            fs.make_directory(&caller, id(parent), &name, NewMode { permissions: mode, umask })
         });
-        self.dispatcher.run(request, call, entry(reply));
+        self.dispatcher.run(request, call, self.entry(request, (parent, name), reply));
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -263,7 +257,7 @@ impl fuser::Filesystem for Operations {
         let call = as_caller!(self, request, |fs, caller, name, target| {
             fs.make_symlink(&caller, id(parent), &name, &target)
         });
-        self.dispatcher.run(request, call, entry(reply));
+        self.dispatcher.run(request, call, self.entry(request, (parent, name), reply));
     }
 
     fn rename(
@@ -277,13 +271,50 @@ impl fuser::Filesystem for Operations {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        if !RenameFlags::RENAME_NOREPLACE.contains(flags) {
+        if flags.contains(RenameFlags::RENAME_WHITEOUT) {
             return reply.error(Errno::EINVAL);
         }
-        let call = as_caller!(self, request, |fs, caller, name, new_name| {
-            fs.rename(&caller, (id(parent), &name), (id(new_parent), &new_name), flags.is_empty())
+        let op = Rename {
+            parent: parent.0,
+            name: name.as_bytes().to_vec(),
+            new_parent: new_parent.0,
+            new_name: new_name.as_bytes().to_vec(),
+            no_replace: flags.contains(RenameFlags::RENAME_NOREPLACE),
+            exchange: flags.contains(RenameFlags::RENAME_EXCHANGE),
+        };
+        let places = [(id(new_parent), op.new_name.clone()), (id(parent), op.name.clone())];
+        let (fs, loans, thread) = (self.filesystem.clone(), Arc::clone(&self.loans), request.pid());
+        let call = Process::of(request).call(move |caller| {
+            let (fs, op) = (fs.clone(), op.clone());
+            async move { fs.rename_as(&caller, op).await }
         });
-        self.dispatcher.run(request, call, empty(reply));
+        self.dispatcher.run(request, call, move |result| match result {
+            Ok(moved) => {
+                let mut lender = loans.lender(thread);
+                for (inode, (parent, name)) in moved.iter().rev().zip(&places) {
+                    lender.moved(*parent, name, inode);
+                }
+                reply.ok();
+            }
+            Err(errno) => reply.error(errno),
+        });
+    }
+
+    fn link(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        parent: INodeNo,
+        name: &OsStr,
+        reply: ReplyEntry,
+    ) {
+        let call = as_caller!(self, request, |fs, caller, name| fs.link(
+            &caller,
+            id(node),
+            id(parent),
+            &name
+        ));
+        self.dispatcher.run(request, call, self.entry(request, (parent, name), reply));
     }
 
     fn open(&self, request: &Request, node: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
@@ -305,13 +336,13 @@ impl fuser::Filesystem for Operations {
         parent: INodeNo,
         name: &OsStr,
         mode: u32,
-        _umask: u32,
+        umask: u32,
         flags: i32,
         _kill_suid_gid: bool,
         _: Owner,
         reply: ReplyCreate,
     ) {
-        let options = open_options(flags);
+        let (options, mode) = (open_options(flags), NewMode { permissions: mode, umask });
         let call = as_caller!(self, request, |fs, caller, name| async {
             match fs.create_file(&caller, id(parent), &name, mode, options).await {
                 // Another mount has just put a link there. ESTALE makes the kernel look again.
@@ -319,15 +350,7 @@ impl fuser::Filesystem for Operations {
                 result => result,
             }
         });
-        let handles = Arc::clone(&self.handles);
-        self.dispatcher.run(request, call, move |result| match result {
-            Ok(file) => {
-                let attributes = file_attr(&file.attributes());
-                let (handle, flags) = handles.lock().add_file(file, flags);
-                reply.created(&TTL, &attributes, GENERATION, handle, flags);
-            }
-            Err(errno) => reply.error(errno),
-        });
+        self.dispatcher.run(request, call, self.created(request, (parent, name), flags, reply));
     }
 
     fn read(
@@ -341,12 +364,8 @@ impl fuser::Filesystem for Operations {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let file = self.handles.lock().file(handle);
-        let call = match file {
-            Ok(file) => async move { file.read(offset, size as usize).await },
-            Err(errno) => return reply.error(errno),
-        };
-        self.dispatcher.run(request, call, |result| match result {
+        let call = |file: Arc<File>| async move { file.read(offset, size as usize).await };
+        self.on_file(request, handle, call, |result| match result {
             Ok(data) => {
                 reply.data_vectored(&Vec::from_iter(data.slices().into_iter().map(IoSlice::new)))
             }
@@ -367,12 +386,12 @@ impl fuser::Filesystem for Operations {
         reply: ReplyWrite,
     ) {
         // The kernel picks an append's offset from a size that another mount may have changed.
-        let appends =
-            flags.0 & libc::O_APPEND != 0 && !write_flags.contains(WriteFlags::FUSE_WRITE_CACHE);
+        let is_mapped = write_flags.contains(WriteFlags::FUSE_WRITE_CACHE);
+        let appends = flags.0 & libc::O_APPEND != 0 && !is_mapped;
         let position = if appends { Position::End } else { Position::At(offset) };
-        let file = self.handles.lock().file(handle);
-        let started =
-            file.and_then(|file| file.start_write(position, data).map(|()| file).map_err(errno));
+        let started = self
+            .file(handle)
+            .and_then(|file| file.start_write(position, data).map(|()| file).map_err(errno));
         let file = match started {
             Ok(file) => file,
             Err(errno) => return reply.error(errno),
@@ -380,9 +399,11 @@ impl fuser::Filesystem for Operations {
         // On our answer the kernel moves the file's end, past zeros in any page that it has cached.
         let exposes_zeros = appends && self.handles.lock().bypasses_readers(handle);
         let dropped = exposes_zeros.then(|| self.invalidator.drop_pages(node, offset));
+        // A mapping that outlives its descriptor has no `close` to come.
+        let is_last_word = is_mapped && self.handles.lock().was_flushed(handle);
         let call = async move {
             OptionFuture::from(dropped).await;
-            file.wait_for_room().await
+            if is_last_word { file.flush().await } else { file.wait_for_room().await }
         };
         let written = u32::try_from(data.len()).expect("a request's length is 32 bits");
         self.dispatcher.run(request, call, move |result| match result {
@@ -392,19 +413,193 @@ impl fuser::Filesystem for Operations {
         });
     }
 
+    /// It comes for every close of a writable handle, and so makes `close` durable.
     fn flush(
         &self,
         request: &Request,
         _: INodeNo,
         handle: FileHandle,
-        _: LockOwner,
+        owner: LockOwner,
         reply: ReplyEmpty,
     ) {
-        self.sync(request, handle, reply);
+        self.handles.lock().mark_flushed(handle);
+        let call =
+            |file: Arc<File>| async move { file.flush().await.and(file.unlock_all(owner.0).await) };
+        self.on_file(request, handle, call, empty(reply));
     }
 
     fn fsync(&self, request: &Request, _: INodeNo, handle: FileHandle, _: bool, reply: ReplyEmpty) {
-        self.sync(request, handle, reply);
+        self.on_file(request, handle, |file| async move { file.sync().await }, empty(reply));
+    }
+
+    fn fallocate(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        length: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        let zeroing = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE;
+        if mode & !(zeroing | libc::FALLOC_FL_KEEP_SIZE) != 0 {
+            return reply.error(Errno::EOPNOTSUPP);
+        }
+        let (punch, keep_size) = (mode & zeroing != 0, mode & libc::FALLOC_FL_KEEP_SIZE != 0);
+        let op = Allocate { offset, length, punch, keep_size, ..Allocate::default() };
+        self.on_file(request, handle, |file| async move { file.allocate(op).await }, empty(reply));
+    }
+
+    fn lseek(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: i64,
+        whence: i32,
+        reply: ReplyLseek,
+    ) {
+        let sought = match whence {
+            libc::SEEK_DATA => Sought::Data,
+            libc::SEEK_HOLE => Sought::Hole,
+            _ => return reply.error(Errno::EINVAL),
+        };
+        let call = |file: Arc<File>| async move { file.seek(offset.cast_unsigned(), sought).await };
+        self.on_file(request, handle, call, |result| match result {
+            Ok(Some(found)) => reply.offset(found.cast_signed()),
+            Ok(None) => reply.error(Errno::ENXIO),
+            Err(errno) => reply.error(errno),
+        });
+    }
+
+    fn copy_file_range(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        source: FileHandle,
+        from: u64,
+        _: INodeNo,
+        target: FileHandle,
+        to: u64,
+        length: u64,
+        _: CopyFileRangeFlags,
+        reply: ReplyWrite,
+    ) {
+        let (source, length) = match self.file(source) {
+            Ok(source) => (source, length.min(MAX_COPY_BYTES)),
+            Err(errno) => return reply.error(errno),
+        };
+        let call = |file: Arc<File>| async move { file.copy_from(&source, from, to, length).await };
+        self.on_file(request, target, call, |result| match result {
+            Ok(copied) => reply.written(copied.try_into().expect("no more than was asked")),
+            Err(errno) => reply.error(errno),
+        });
+    }
+
+    fn getlk(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        owner: LockOwner,
+        first: u64,
+        last: u64,
+        kind: i32,
+        _pid: u32,
+        reply: ReplyLock,
+    ) {
+        let lock = Lock {
+            owner: owner.0,
+            exclusive: kind == libc::F_WRLCK,
+            first,
+            last,
+            ..Lock::default()
+        };
+        self.test_lock(request, handle, lock, reply);
+    }
+
+    fn setlk(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        owner: LockOwner,
+        first: u64,
+        last: u64,
+        kind: i32,
+        pid: u32,
+        waits: bool,
+        reply: ReplyEmpty,
+    ) {
+        let lock = Lock { owner: owner.0, first, last, pid, ..Lock::default() };
+        self.set_lock(request, handle, (kind, lock, waits), reply);
+    }
+
+    /// The kernel's own name for the owner may be used again before the RELEASE that frees it.
+    fn flock(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        _: LockOwner,
+        kind: i32,
+        pid: u32,
+        waits: bool,
+        reply: ReplyEmpty,
+    ) {
+        let lock =
+            Lock { owner: handle.0, whole_file: true, last: u64::MAX, pid, ..Lock::default() };
+        self.set_lock(request, handle, (kind, lock, waits), reply);
+    }
+
+    fn getxattr(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        name: &OsStr,
+        room: u32,
+        reply: ReplyXattr,
+    ) {
+        if name.as_bytes().starts_with(SECURITY_XATTRS) {
+            return reply.error(Errno::ENODATA);
+        }
+        let call =
+            as_caller!(self, request, |fs, caller, name| fs.get_xattr(&caller, id(node), &name));
+        self.dispatcher.run(request, call, xattr(reply, room));
+    }
+
+    fn listxattr(&self, request: &Request, node: INodeNo, room: u32, reply: ReplyXattr) {
+        let call = as_caller!(self, request, |fs, caller| async {
+            let names = fs.list_xattrs(&caller, id(node)).await?;
+            Ok(names.into_iter().flat_map(|name| name.into_iter().chain([0])).collect())
+        });
+        self.dispatcher.run(request, call, xattr(reply, room));
+    }
+
+    fn setxattr(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        name: &OsStr,
+        value: &[u8],
+        flags: i32,
+        _position: u32,
+        reply: ReplyEmpty,
+    ) {
+        let op = SetXattr {
+            inode: node.0,
+            name: name.as_bytes().to_vec(),
+            value: Some(value.to_vec()),
+            must_be_new: flags & libc::XATTR_CREATE != 0,
+            must_exist: flags & libc::XATTR_REPLACE != 0,
+        };
+        self.change_xattr(request, op, reply);
+    }
+
+    fn removexattr(&self, request: &Request, node: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let op = SetXattr { inode: node.0, name: name.as_bytes().to_vec(), ..SetXattr::default() };
+        self.change_xattr(request, op, reply);
     }
 
     fn release(
@@ -429,24 +624,26 @@ impl fuser::Filesystem for Operations {
         }
     }
 
-    fn readdir(
+    fn readdirplus(
         &self,
         request: &Request,
         node: INodeNo,
         handle: FileHandle,
         offset: u64,
-        reply: ReplyDirectory,
+        reply: ReplyDirectoryPlus,
     ) {
         let limit =
             u32::try_from(reply.remaining_capacity() / MIN_DIRENT_BYTES).unwrap_or(u32::MAX);
-        let call =
-            as_caller!(self, request, |fs, caller| fs.list(&caller, id(node), offset, limit));
-        let handles = Arc::clone(&self.handles);
+        // The kernel checked the caller at the open, and checks whoever uses the attributes.
+        let (fs, superuser) = (self.filesystem.clone(), Caller::default());
+        let call = async move { fs.list(&superuser, id(node), offset, limit).await };
+        let (handles, loans, thread) =
+            (Arc::clone(&self.handles), Arc::clone(&self.loans), request.pid());
         self.dispatcher.run(request, call, move |result| match result {
             Ok(listing) => {
                 let last_cursor = listing.directory.as_ref().map_or(0, |inode| inode.last_cursor);
                 let end = handles.lock().listing_end(handle, offset, last_cursor);
-                send_listing(reply, &listing, offset, end);
+                send_listing(reply, loans.lender(thread), &listing, (offset, end));
             }
             Err(errno) => reply.error(errno),
         });
@@ -464,9 +661,9 @@ impl fuser::Filesystem for Operations {
         reply.ok();
     }
 
-    /// A change to a directory is durable before its call returns.
-    fn fsyncdir(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        reply.ok();
+    fn fsyncdir(&self, request: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        let fs = self.filesystem.clone();
+        self.dispatcher.run(request, async move { fs.sync().await }, empty(reply));
     }
 
     fn ioctl(

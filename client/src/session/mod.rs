@@ -1,5 +1,7 @@
 //! A session with a filesystem's group: exactly-once batches, ranges of ids, and tickets.
 
+mod batches;
+
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,11 +12,12 @@ use sluicefs_proto::limits::{INODE_RANGE, SESSION_TERM, STRIPE_RANGE, TICKET_TER
 use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::{
-    self, Batch, Caller, Claim, CloseSession, Grant, OpenSession, Operation, Outcome, Outcomes,
-    RenewSession, Renewal,
+    self, Caller, Claim, CloseSession, Grant, OpenSession, RenewSession, Renewal,
 };
 use sluicefs_proto::ticket::SignedTicket;
 
+use self::batches::Batches;
+use crate::cache::Cache;
 use crate::cluster::Cluster;
 use crate::error::{Result, malformed};
 use crate::file::OpenTable;
@@ -28,6 +31,7 @@ pub struct Session {
     cluster: Cluster,
     group: GroupId,
     id: u64,
+    cache: Arc<Cache>,
     state: Mutex<State>,
     /// Held while asking for ids, so that callers who run out together get one range.
     granting: futures::lock::Mutex<()>,
@@ -35,8 +39,7 @@ pub struct Session {
 
 #[derive(Default)]
 struct State {
-    next_sequence: u64,
-    unsettled: BTreeSet<u64>,
+    batches: Batches,
     inodes: Ids,
     stripes: Ids,
     /// Stripes that have been handed out and may yet be committed.
@@ -110,18 +113,15 @@ impl Drop for Reservation {
     }
 }
 
-/// A batch that is being waited for. Once it is dropped, later batches fence it.
-struct Unsettled<'a>(&'a Session, u64);
-
-impl Drop for Unsettled<'_> {
-    fn drop(&mut self) {
-        self.0.state.lock().unsettled.remove(&self.1);
-    }
-}
-
 impl Session {
-    pub async fn open(cluster: &Cluster, group: GroupId, files: &OpenTable) -> Result<Self> {
-        let ask = Ask::OpenSession(OpenSession { nonce: cluster.environment().random() });
+    pub async fn open(
+        cluster: &Cluster,
+        group: GroupId,
+        files: &OpenTable,
+        cache: &Arc<Cache>,
+        caches: bool,
+    ) -> Result<Arc<Self>> {
+        let ask = Ask::OpenSession(OpenSession { nonce: cluster.environment().random(), caches });
         let record: message::Session = cluster.call(group, ask).await?;
         let mut state = State::default();
         state.add_ids(&record);
@@ -130,12 +130,18 @@ impl Session {
             state.passed = record.passed;
         }
         let (cluster, state, granting) = (cluster.clone(), Mutex::new(state), Default::default());
-        let session = Self { cluster, group, id: record.id, state, granting };
+        cache.reset(false);
+        let cache = Arc::clone(cache);
+        let session = Arc::new(Self { cluster, group, id: record.id, cache, state, granting });
         session.maintain(files).await?;
         Ok(session)
     }
 
-    pub async fn close(&self) -> Result<()> {
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub async fn close(self: &Arc<Self>) -> Result<()> {
         self.submit(&Caller::default(), Kind::CloseSession(CloseSession {})).await.map(drop)
     }
 
@@ -144,25 +150,7 @@ impl Session {
         self.cluster.environment().clock.now() > self.state.lock().renewed + SESSION_TERM / 2
     }
 
-    /// Applies the operation once, however often it has to be sent.
-    pub async fn submit(&self, caller: &Caller, kind: Kind) -> Result<Outcome> {
-        let operations = vec![Operation { caller: Some(caller.clone()), kind: Some(kind) }];
-        let batch = {
-            let mut state = self.state.lock();
-            let sequence = state.next_sequence;
-            state.next_sequence += 1;
-            state.unsettled.insert(sequence);
-            let settled_below = state.unsettled.first().copied().unwrap_or(sequence);
-            let stripe_floor = state.stripe_floor();
-            Batch { session: self.id, sequence, settled_below, stripe_floor, operations }
-        };
-        let _unsettled = Unsettled(self, batch.sequence);
-        let mut outcomes: Outcomes = self.cluster.call(self.group, Ask::Batch(batch)).await?;
-        let mut outcome = outcomes.outcomes.pop().ok_or_else(|| malformed("outcome"))?;
-        outcome.failure.take().map_or(Ok(outcome), |failure| Err(failure.into()))
-    }
-
-    pub async fn new_inode(&self) -> Result<InodeId> {
+    pub async fn new_inode(self: &Arc<Self>) -> Result<InodeId> {
         self.take_id(|state| state.inodes.take()).await.map(InodeId)
     }
 
@@ -176,7 +164,7 @@ impl Session {
         Ok(Reservation { session: self, stripe, committed: false })
     }
 
-    async fn take_id(&self, take: impl Fn(&mut State) -> Option<u64>) -> Result<u64> {
+    async fn take_id(self: &Arc<Self>, take: impl Fn(&mut State) -> Option<u64>) -> Result<u64> {
         loop {
             if let Some(id) = take(&mut self.state.lock()) {
                 return Ok(id);
@@ -186,7 +174,7 @@ impl Session {
     }
 
     /// Asks for more ids of each kind that has run low.
-    async fn replenish(&self) -> Result<()> {
+    async fn replenish(self: &Arc<Self>) -> Result<()> {
         let _granting = self.granting.lock().await;
         let grant = {
             let state = self.state.lock();
@@ -211,7 +199,11 @@ impl Session {
         let want_tickets =
             force_tickets || ticketed.is_none_or(|then| unix_time.abs_diff(then) > TICKET_REFRESH);
         let ask = Ask::RenewSession(RenewSession { session: self.id, want_tickets });
-        let renewal: Renewal = self.cluster.call(self.group, ask).await?;
+        let mut renewal: Renewal = self.cluster.call(self.group, ask).await?;
+        // Before any claim: an orphan must be out of the cache by the time that it is let go.
+        if let Some(recalls) = renewal.recalls.take() {
+            self.cache.receive(recalls, Some(sent));
+        }
         for ticket in &renewal.tickets {
             let ticket = ticket.as_slice().try_into().map_err(|_| malformed("ticket"))?;
             environment.shards.present(SignedTicket(ticket));
@@ -226,12 +218,13 @@ impl Session {
 
     /// Renews the session, and tells the group what it needs to know to free space. Calls must not
     /// overlap.
-    pub async fn maintain(&self, files: &OpenTable) -> Result<()> {
+    pub async fn maintain(self: &Arc<Self>, files: &OpenTable) -> Result<()> {
         let renewal = self.renew(false).await?;
         let (needed, floor) = {
             let state = self.state.lock();
             let needed = renewal.newest_orphan > state.passed
                 || state.abandoned.is_some_and(|stripe| stripe < state.stripe_floor())
+                || state.batches.needs_fence()
                 || !files.holds_all(&state.claimed);
             (needed, state.stripe_floor())
         };

@@ -1,0 +1,243 @@
+//! When to ask for a write lease, and giving it back.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use sluicefs_proto::limits::MAX_WRITE_LEASES;
+use sluicefs_proto::message::operation::Kind;
+use sluicefs_proto::message::{Caller, Outcome, ReturnWriteLeases, TakeWriteLease};
+
+use super::{Bulk, State};
+use crate::error::{Error, Result};
+use crate::filesystem::Client;
+use crate::session::Session;
+
+/// A client is creating in bulk once it has made this many files within a second.
+const BULK_FILES: usize = 32;
+const BULK_WITHIN: Duration = Duration::from_secs(1);
+/// It stops being so, and a lease is returned, after this long with no new file.
+pub(super) const IDLE: Duration = Duration::from_secs(2);
+/// A lease that was refused is not asked for again for this long.
+const REFUSED_FOR: Duration = Duration::from_secs(5);
+/// Devices set nothing aside, so files are left pending only while the filesystem has this many
+/// reserves free, and this fraction of its size, by a look no older than this.
+const FREE_RESERVES: u64 = 8;
+const FREE_FRACTION: u64 = 50;
+const LOOK_AGAIN: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    Asked,
+    Refused,
+    Held,
+    /// It goes back once its files have landed.
+    Leaving {
+        lost: bool,
+    },
+}
+
+pub(super) struct Lease {
+    pub stage: Stage,
+    pub used: Duration,
+    /// Its pending files.
+    pub names: BTreeMap<Vec<u8>, u64>,
+    /// When the last of them was made.
+    pub changed_ns: i64,
+}
+
+#[derive(Default)]
+pub(super) struct Pace {
+    recent: VecDeque<Duration>,
+    bulk_until: Duration,
+    /// When the free space was last looked at, and whether there was plenty.
+    looked: Option<Duration>,
+    has_space: bool,
+}
+
+impl Pace {
+    fn count(&mut self, now: Duration) {
+        self.recent.push_back(now);
+        let first = (self.recent.len() >= BULK_FILES).then(|| self.recent.pop_front()).flatten();
+        if now < self.bulk_until || first.is_some_and(|first| now <= first + BULK_WITHIN) {
+            self.bulk_until = now + IDLE;
+        }
+    }
+
+    pub fn allows_bulk(&self, now: Duration) -> bool {
+        now < self.bulk_until && self.has_space
+    }
+}
+
+/// A lease that has been asked for. If this is dropped with no answer, the lease is given back.
+pub struct Asking<'a> {
+    bulk: &'a Bulk,
+    directory: u64,
+    pub reserve_bytes: u64,
+}
+
+impl Asking<'_> {
+    pub fn answer(self, outcome: &Result<Outcome>) {
+        let reserved_bytes = match outcome {
+            Ok(outcome) => outcome.reserved_bytes,
+            Err(Error::Refused(_)) => None,
+            Err(_) => return,
+        };
+        let mut state = self.bulk.state.lock();
+        if state.advance(
+            self.directory,
+            if reserved_bytes.is_some() { Stage::Held } else { Stage::Refused },
+        ) {
+            state.reserved_bytes = reserved_bytes.unwrap_or(state.reserved_bytes);
+        }
+    }
+}
+
+impl Drop for Asking<'_> {
+    fn drop(&mut self) {
+        self.bulk.state.lock().advance(self.directory, Stage::Leaving { lost: false });
+        self.bulk.work.notify(1);
+    }
+}
+
+impl State {
+    pub(super) fn is_of(&self, session: &Session) -> bool {
+        self.session.as_ref().is_some_and(|own| own.id() == session.id())
+    }
+
+    /// Makes these the leases of `session`, unless an earlier one still has some.
+    fn adopt(&mut self, session: &Arc<Session>) -> bool {
+        if self.leases.is_empty() {
+            self.session = Some(Arc::clone(session));
+        }
+        self.is_of(session)
+    }
+
+    fn advance(&mut self, directory: u64, stage: Stage) -> bool {
+        let asked = self.leases.get_mut(&directory).filter(|lease| lease.stage == Stage::Asked);
+        asked.map(|lease| lease.stage = stage).is_some()
+    }
+
+    /// Starts the return of the leases that are idle. Returns those that can go now.
+    pub(super) fn leaving(&mut self, now: Duration) -> Option<ReturnWriteLeases> {
+        self.leases.retain(|_, it| it.stage != Stage::Refused || now < it.used + REFUSED_FOR);
+        let mut all = [false, true].map(|lost| ReturnWriteLeases { directories: Vec::new(), lost });
+        for (&id, lease) in self.leases.iter_mut().filter(|(_, lease)| lease.names.is_empty()) {
+            if lease.stage == Stage::Held && now >= lease.used + IDLE {
+                lease.stage = Stage::Leaving { lost: false };
+            }
+            if let Stage::Leaving { lost } = lease.stage {
+                all[usize::from(lost)].directories.push(id);
+            }
+        }
+        all.into_iter().find(|leases| !leases.directories.is_empty())
+    }
+}
+
+fn lease(stage: Stage, used: Duration) -> Lease {
+    Lease { stage, used, names: BTreeMap::new(), changed_ns: 0 }
+}
+
+impl Bulk {
+    /// Counts a file that is about to be made. Once they come in bulk, it gets the directory's lease.
+    pub async fn prepare(
+        &self,
+        client: &Client,
+        session: &Arc<Session>,
+        caller: &Caller,
+        directory: u64,
+    ) -> Result<()> {
+        let now = self.clock.now();
+        let must_look = {
+            let pace = &mut self.state.lock().pace;
+            pace.count(now);
+            let is_due =
+                now < pace.bulk_until && pace.looked.is_none_or(|then| now > then + LOOK_AGAIN);
+            pace.looked = if is_due { Some(now) } else { pace.looked };
+            is_due
+        };
+        if must_look {
+            let space = client.space().await?;
+            let plenty =
+                (FREE_RESERVES * self.reserve_bytes).max(space.total_bytes / FREE_FRACTION);
+            self.state.lock().pace.has_space = space.free_bytes >= plenty;
+        }
+        if let Some(asking) = self.ask(session, directory) {
+            let take = TakeWriteLease { directory, reserve_bytes: asking.reserve_bytes };
+            asking.answer(&session.submit(caller, Kind::TakeWriteLease(take)).await);
+        }
+        self.wait_for_room().await;
+        Ok(())
+    }
+
+    /// `None` unless the directory's lease is worth asking for.
+    pub fn ask(&self, session: &Arc<Session>, directory: u64) -> Option<Asking<'_>> {
+        let (now, mut state) = (self.clock.now(), self.state.lock());
+        let is_wanted = state.pace.allows_bulk(now)
+            && !state.leases.contains_key(&directory)
+            && state.leases.len() < MAX_WRITE_LEASES
+            && state.adopt(session);
+        is_wanted.then(|| {
+            state.leases.insert(directory, lease(Stage::Asked, now));
+            Asking { bulk: self, directory, reserve_bytes: self.reserve_bytes }
+        })
+    }
+
+    /// A lease that is still being asked for will be recalled again.
+    pub fn recall(&self, session: &Arc<Session>, directory: u64) {
+        let (now, mut state) = (self.clock.now(), self.state.lock());
+        if state.adopt(session) {
+            let lease = state.leases.entry(directory).or_insert_with(|| lease(Stage::Held, now));
+            if matches!(lease.stage, Stage::Held | Stage::Refused) {
+                lease.stage = Stage::Leaving { lost: false };
+            }
+            state.enqueue_all(now);
+            state.awaited = state.queued;
+            self.work.notify(1);
+        }
+    }
+
+    /// Lands every file and returns every lease.
+    pub async fn finish(&self) -> Result<()> {
+        {
+            let mut state = self.state.lock();
+            state.pace = Pace::default();
+            let held = state.leases.values_mut().filter(|lease| lease.stage == Stage::Held);
+            held.for_each(|lease| lease.stage = Stage::Leaving { lost: false });
+        }
+        self.work.notify(1);
+        let flushed = self.flush().await;
+        let is_leaving = |lease: &Lease| matches!(lease.stage, Stage::Leaving { .. });
+        self.wait_until(|state| !state.leases.values().any(is_leaving)).await;
+        flushed
+    }
+
+    /// If there is no answer, they stay to be returned again.
+    pub(super) async fn give_back(&self, session: &Arc<Session>, leases: ReturnWriteLeases) {
+        let directories = leases.directories.clone();
+        let outcome = session.submit(&Caller::default(), Kind::ReturnWriteLeases(leases)).await;
+        if !matches!(outcome, Err(Error::NoAnswer { .. })) {
+            let mut state = self.state.lock();
+            directories.iter().for_each(|directory| _ = state.leases.remove(directory));
+            self.settled.notify(usize::MAX);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_dozens_of_files_in_quick_succession_are_bulk_and_only_until_a_pause() {
+        let run = |pace: &mut Pace, from_ms: u64, step_ms: u64, count: u64| {
+            let times = (0..count).map(|n| Duration::from_millis(from_ms + n * step_ms));
+            times.filter(|&now| (pace.count(now), pace.allows_bulk(now)).1).count()
+        };
+        let mut pace = Pace { has_space: true, ..Pace::default() };
+        assert_eq!(run(&mut pace, 0, 100, 100), 0);
+        assert_eq!(run(&mut pace, 20_000, 1, 40), 9);
+        assert_eq!(run(&mut pace, 21_000, 1000, 5), 5);
+        assert_eq!(run(&mut pace, 30_000, 1, 31), 0);
+    }
+}

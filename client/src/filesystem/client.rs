@@ -1,0 +1,196 @@
+//! What the handles of one filesystem share, and the session that keeps it alive.
+
+use std::sync::{Arc, Weak};
+
+use futures::FutureExt;
+use sluicefs_fabric::BufferPool;
+use sluicefs_proto::id::{FilesystemId, GroupId, InodeId};
+use sluicefs_proto::message::operation::Kind;
+use sluicefs_proto::message::request::Ask;
+use sluicefs_proto::message::response::Answer;
+use sluicefs_proto::message::{Caller, Failure, GetInode, Inode, Outcome, Query, query};
+
+use crate::bulk::{self, Bulk};
+use crate::cache::{self, Cache};
+use crate::cluster::Cluster;
+use crate::error::{Error, Result, malformed};
+use crate::file::{BlockCache, Losses, OpenTable, PackedBlocks, WriteMemory};
+use crate::lock::Mutex;
+use crate::options::Manner;
+use crate::session::{RENEW_INTERVAL, Session};
+use crate::stripe::StripeIo;
+
+pub struct Client {
+    pub cluster: Cluster,
+    pub group: GroupId,
+    pub manner: Manner,
+    pub stripes: Arc<StripeIo>,
+    pub files: Arc<OpenTable>,
+    pub cache: Arc<Cache>,
+    pub bulk: Arc<Bulk>,
+    pub losses: Losses,
+    pub pool: BufferPool,
+    pub blocks: BlockCache,
+    pub packed: PackedBlocks,
+    pub write_memory: WriteMemory,
+    /// `None` once the filesystem has been closed.
+    pub(super) session: Mutex<Option<Arc<Session>>>,
+    maintaining: futures::lock::Mutex<()>,
+}
+
+impl Client {
+    pub async fn open(cluster: &Cluster, id: FilesystemId, manner: Manner) -> Result<Arc<Self>> {
+        let (options, clock) = (cluster.options(), &cluster.environment().clock);
+        let share_bytes = options.memory_share_bytes();
+        let files = Arc::<OpenTable>::default();
+        let cache = Cache::new(Arc::clone(clock), options.memory_bytes);
+        let stripes = StripeIo::open(cluster, id).await?;
+        let session = Session::open(cluster, id.into(), &files, &cache, manner.leases).await?;
+        let client = Arc::new(Self {
+            cluster: cluster.clone(),
+            group: id.into(),
+            manner,
+            stripes,
+            files,
+            cache,
+            bulk: Bulk::new(Arc::clone(clock), options.memory_bytes),
+            losses: Losses::default(),
+            pool: BufferPool::new(share_bytes),
+            blocks: BlockCache::new(share_bytes),
+            packed: PackedBlocks::new(share_bytes),
+            write_memory: WriteMemory::new(share_bytes),
+            session: Mutex::new(Some(session)),
+            maintaining: futures::lock::Mutex::default(),
+        });
+        let weak = || Arc::downgrade(&client);
+        clock.spawn(keep_alive(weak()).boxed());
+        if manner.leases {
+            clock.spawn(cache::watch(weak()).boxed());
+            clock.spawn(bulk::land_packs(weak()).boxed());
+            let holder = weak();
+            client.cache.listen(move |recall, _| {
+                if let Some(client) = holder.upgrade().filter(|_| recall.write)
+                    && let Ok(session) = client.current_session()
+                {
+                    client.bulk.recall(&session, recall.subject);
+                }
+            });
+        }
+        Ok(client)
+    }
+
+    pub fn current_session(&self) -> Result<Arc<Session>> {
+        self.session.lock().clone().ok_or(Error::SessionLost)
+    }
+
+    /// A session that is unlikely to be over. Only a change that is under way when a session is
+    /// lost has to fail.
+    pub async fn session(&self) -> Result<Arc<Session>> {
+        if self.current_session()?.is_in_doubt() {
+            let environment = self.cluster.environment();
+            let waited = self.cluster.options().timeout;
+            let cause = "the session could not be renewed".into();
+            let renewed = environment.within(waited, self.maintain(Session::is_in_doubt)).await;
+            renewed.ok_or(Error::NoAnswer { waited, cause })??;
+        }
+        self.current_session()
+    }
+
+    /// Renews the session, or replaces it if it has expired.
+    async fn maintain(&self, is_due: fn(&Session) -> bool) -> Result<()> {
+        let _maintaining = self.maintaining.lock().await;
+        let session = self.current_session()?;
+        if !is_due(&session) {
+            return Ok(());
+        }
+        match session.maintain(&self.files).await {
+            Err(Error::SessionLost) if self.current_session().is_ok() => {
+                tracing::warn!("the session has expired; opening another");
+                let Self { cluster, group, files, cache, manner, .. } = self;
+                let fresh = Session::open(cluster, *group, files, cache, manner.leases).await?;
+                files.all().iter().for_each(|file| file.lose_locks());
+                if let Some(current) = self.session.lock().as_mut() {
+                    *current = fresh;
+                }
+                Ok(())
+            }
+            result => result,
+        }
+    }
+
+    /// Asks the leader, and keeps what the answer leases.
+    pub async fn query<T>(&self, caller: &Caller, kind: query::Kind) -> Result<T>
+    where
+        T: TryFrom<Answer, Error = Failure>,
+    {
+        let session = self.current_session().map_or(0, |session| session.id());
+        let query = Query { caller: Some(caller.clone()), kind: Some(kind), session };
+        let asked = self.cache.moment();
+        let answer = self.cluster.ask(self.group, Ask::Query(query.clone())).await?;
+        if self.manner.leases {
+            self.cache.take_answer(asked, &query, &answer);
+        }
+        Ok(T::try_from(answer)?)
+    }
+
+    /// As it is committed, or pending.
+    pub async fn get_inode(&self, id: InodeId) -> Result<Inode> {
+        match self.bulk.inode(id.0).or_else(|| self.cache.map(id.0)?.inode) {
+            Some(inode) => Ok(inode),
+            None => {
+                self.query(&Caller::default(), query::Kind::GetInode(GetInode { inode: id.0 }))
+                    .await
+            }
+        }
+    }
+
+    pub fn check_writable(&self) -> Result<()> {
+        if self.manner.read_only { Err(Error::ReadOnly) } else { Ok(()) }
+    }
+
+    /// Makes a change, after the files that are pending.
+    pub async fn submit(&self, caller: &Caller, kind: Kind) -> Result<Outcome> {
+        self.submit_in(&self.session().await?, caller, kind).await
+    }
+
+    pub async fn submit_in(
+        &self,
+        session: &Arc<Session>,
+        caller: &Caller,
+        kind: Kind,
+    ) -> Result<Outcome> {
+        self.check_writable()?;
+        let changing = self.cache.begin(&kind);
+        self.bulk.flush().await?;
+        session.submit_begun(caller, changing, kind).await
+    }
+
+    /// Adds what this client has done and not yet committed.
+    pub async fn observe(&self, mut inode: Inode) -> Inode {
+        if inode.is_directory() {
+            self.bulk.overlay(&mut inode);
+            return inode;
+        }
+        match self.files.get(InodeId(inode.id)) {
+            Some(open) => open.observe(inode).await,
+            None => inode,
+        }
+    }
+}
+
+async fn keep_alive(client: Weak<Client>) {
+    let pause = |client: Arc<Client>| client.cluster.environment().clock.sleep(RENEW_INTERVAL);
+    while let Some(sleep) = client.upgrade().map(pause) {
+        sleep.await;
+        let Some(client) = client.upgrade() else { return };
+        match client.maintain(|_| true).await {
+            Err(_) if client.current_session().is_err() => return,
+            Err(error) => tracing::warn!("can't renew the session: {error}"),
+            Ok(()) => {}
+        }
+    }
+}
+
+pub fn only_inode(mut outcome: Outcome) -> Result<Inode> {
+    outcome.inodes.pop().ok_or_else(|| malformed("inode"))
+}

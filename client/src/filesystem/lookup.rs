@@ -1,0 +1,106 @@
+//! Finding and listing names.
+
+use sluicefs_proto::id::InodeId;
+use sluicefs_proto::limits::MAX_LISTING_ENTRIES;
+use sluicefs_proto::message::{Caller, Code, Found, Inode, List, Listing, Lookup, mode, query};
+use sluicefs_proto::posix::access;
+
+use super::Filesystem;
+use crate::error::{Result, malformed};
+
+impl Filesystem {
+    /// What `name` in the directory `parent` is. A symbolic link is not followed.
+    pub async fn lookup(&self, caller: &Caller, parent: InodeId, name: &[u8]) -> Result<Inode> {
+        let found = self.find(caller, parent, name).await?.ok_or(Code::NotFound)?;
+        Ok(self.0.observe(found).await)
+    }
+
+    async fn find(&self, caller: &Caller, parent: InodeId, name: &[u8]) -> Result<Option<Inode>> {
+        let client = &self.0;
+        if let Some(pending) = client.bulk.lookup(parent.0, name) {
+            access::check_search(caller, &client.get_inode(parent).await?, name)?;
+            return Ok(Some(pending));
+        }
+        let mut known = client.cache.lookup(parent.0, name);
+        // Whoever looks up a few of a directory's names usually goes on to the rest.
+        if known.is_none()
+            && let Some(after) = client.cache.count_miss(parent.0)
+        {
+            match self.fetch_page(caller, parent, after, MAX_LISTING_ENTRIES, true).await {
+                Err(error) if error.code().is_none() => return Err(error),
+                _ => known = client.cache.lookup(parent.0, name),
+            }
+        }
+        if let Some((directory, inode)) = known {
+            access::check_search(caller, &directory, name)?;
+            return Ok(inode);
+        }
+        let lookup = query::Kind::Lookup(Lookup { parent: parent.0, name: name.to_vec() });
+        Ok(client.query::<Box<Found>>(caller, lookup).await?.map.and_then(|map| map.inode))
+    }
+
+    async fn fetch_page(
+        &self,
+        caller: &Caller,
+        directory: InodeId,
+        after: u64,
+        limit: u32,
+        with_maps: bool,
+    ) -> Result<Listing> {
+        let list = List { directory: directory.0, after, limit, with_maps };
+        self.0.query(caller, query::Kind::List(list)).await
+    }
+
+    /// Up to `limit` entries whose cursors follow `after`, oldest first. Start from zero.
+    pub async fn list(
+        &self,
+        caller: &Caller,
+        directory: InodeId,
+        after: u64,
+        limit: u32,
+    ) -> Result<Listing> {
+        let (client, limit) = (&self.0, limit.clamp(1, MAX_LISTING_ENTRIES));
+        client.bulk.settle_directory(directory.0).await;
+        let is_open = |it: &Inode| access::allows(caller, it, mode::READ | mode::EXECUTE);
+        let cached = client.cache.list(directory.0, after, limit as usize);
+        let mut listing = match cached.filter(|it| it.directory.as_ref().is_some_and(is_open)) {
+            Some(listing) => listing,
+            None if client.cache.wants_page(directory.0, after) => {
+                let mut page =
+                    self.fetch_page(caller, directory, after, MAX_LISTING_ENTRIES, true).await?;
+                page.complete &= page.entries.len() <= limit as usize;
+                page.entries.truncate(limit as usize);
+                page
+            }
+            None => self.fetch_page(caller, directory, after, limit, false).await?,
+        };
+        for map in listing.entries.iter_mut().flat_map(|listed| &mut listed.map) {
+            // One that may not be searched for has only its type.
+            if let Some(inode) = map.inode.take_if(|inode| inode.links > 0) {
+                map.inode = Some(client.observe(inode).await);
+            }
+        }
+        Ok(listing)
+    }
+
+    /// All the entries of a directory, with their attributes.
+    pub async fn list_all(
+        &self,
+        caller: &Caller,
+        directory: InodeId,
+    ) -> Result<Vec<(Vec<u8>, Inode)>> {
+        let (mut found, mut after) = (Vec::new(), 0);
+        loop {
+            let page = self.list(caller, directory, after, MAX_LISTING_ENTRIES).await?;
+            for listed in page.entries {
+                let both = listed.entry.zip(listed.map.and_then(|map| map.inode));
+                let (entry, inode) = both.ok_or_else(|| malformed("entry"))?;
+                after = entry.cursor;
+                found.push((entry.name, inode));
+            }
+            if page.complete {
+                return Ok(found);
+            }
+        }
+    }
+}

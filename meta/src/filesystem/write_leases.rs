@@ -1,0 +1,165 @@
+//! Write leases: one session's right to create files in a directory and commit them later.
+//!
+//! While one is held, no other session reads or changes the directory, or renames one above it.
+
+use sluicefs_proto::limits::{MAX_RESERVED_BYTES, MAX_WRITE_LEASES};
+use sluicefs_proto::message::operation::Kind;
+use sluicefs_proto::message::{
+    Caller, Code, Failure, FilesystemHeader, Inode, ReturnWriteLeases, Session, WriteLease, mode,
+};
+use sluicefs_raft::{Result, Rows};
+
+use super::edit::Edit;
+use super::reach::Reach;
+use super::{access, keys};
+use crate::refusal::{Checked, require};
+use crate::table::Table;
+
+fn read(rows: &dyn Rows, header: &FilesystemHeader, directory: u64) -> Result<WriteLease> {
+    let key = keys::write_leases().number(directory);
+    let stored = if header.write_leases > 0 { rows.read(&key)? } else { None };
+    Ok(stored.unwrap_or(WriteLease { directory, ..WriteLease::default() }))
+}
+
+fn all(rows: &dyn Rows, header: &FilesystemHeader) -> Result<Vec<WriteLease>> {
+    rows.list(&keys::write_leases().all(), header.write_leases.try_into().unwrap_or(usize::MAX))
+}
+
+fn replace(edit: &mut Edit, old: WriteLease, new: WriteLease) -> Result<()> {
+    let is_stored = |lease: WriteLease| lease.session != 0 || lease.lost;
+    edit.header.write_leases += u64::from(is_stored(new));
+    edit.header.write_leases -= u64::from(is_stored(old));
+    let key = keys::write_leases().number(new.directory);
+    if is_stored(new) { edit.writer.put(&key, &new) } else { edit.writer.delete(&key) }
+}
+
+pub fn is_held(edit: &Edit, session: u64, directory: u64) -> Result<bool> {
+    Ok(read(edit.rows(), &edit.header, directory)?.session == session)
+}
+
+/// The lease on the directory, if another session has it.
+pub fn rival(
+    rows: &dyn Rows,
+    header: &FilesystemHeader,
+    session: u64,
+    directory: u64,
+) -> Result<Option<WriteLease>> {
+    let lease = read(rows, header, directory)?;
+    Ok((![0, session].contains(&lease.session)).then_some(lease))
+}
+
+/// The leases that must be returned before the session's operation can apply.
+pub fn in_the_way(
+    rows: &dyn Rows,
+    header: &FilesystemHeader,
+    session: u64,
+    reach: &Reach,
+) -> Result<Vec<WriteLease>> {
+    let mut found = Vec::new();
+    for touch in reach.touches.iter().filter(|touch| touch.directory.is_none()) {
+        found.extend(rival(rows, header, session, touch.inode)?);
+    }
+    for &tree in &reach.trees {
+        for lease in all(rows, header)? {
+            if ![0, session].contains(&lease.session)
+                && access::is_within(rows, lease.directory, tree)?
+            {
+                found.push(lease);
+            }
+        }
+    }
+    Ok(found)
+}
+
+/// The leader holds such an operation back, but it may not have seen the lease yet.
+pub fn check_clear(edit: &Edit, session: &Session, kind: &Kind) -> Checked<()> {
+    if edit.header.write_leases == u64::from(session.write_leases) {
+        return Ok(());
+    }
+    let reach = Reach::of(edit.rows(), kind)?;
+    require(in_the_way(edit.rows(), &edit.header, session.id, &reach)?.is_empty(), Code::Recalling)
+}
+
+/// Returns the session's reserve.
+pub fn take(
+    edit: &mut Edit,
+    caller: &Caller,
+    session: &mut Session,
+    directory: &Inode,
+    reserve_bytes: u64,
+) -> Checked<u64> {
+    access::check(caller, directory, mode::WRITE | mode::EXECUTE)?;
+    let old = read(edit.rows(), &edit.header, directory.id)?;
+    let room = (session.write_leases as usize) < MAX_WRITE_LEASES;
+    require(old.session == session.id || old.session == 0 && room, Code::Contended)?;
+    require(top_up(edit, session, reserve_bytes)?, Code::Contended)?;
+    session.write_leases += u32::from(old.session == 0);
+    replace(edit, old, WriteLease { session: session.id, ..old })?;
+    Ok(session.reserved_bytes)
+}
+
+/// Brings the session's reserve up to `bytes`, if that leaves as much quota again for the others.
+pub fn top_up(edit: &mut Edit, session: &mut Session, bytes: u64) -> Result<bool> {
+    let bytes = bytes.min(MAX_RESERVED_BYTES);
+    let missing = bytes.saturating_sub(session.reserved_bytes);
+    let fits = missing == 0 || missing + bytes <= edit.free_quota_bytes()?;
+    if fits {
+        session.reserved_bytes += missing;
+        edit.header.reserved_bytes += missing;
+    }
+    Ok(fits)
+}
+
+pub fn spend(edit: &mut Edit, session: &mut Session, bytes: u64) {
+    let spent = bytes.min(session.reserved_bytes);
+    session.reserved_bytes -= spent;
+    edit.header.reserved_bytes -= spent;
+}
+
+pub fn give_back(edit: &mut Edit, session: &mut Session, op: &ReturnWriteLeases) -> Result<()> {
+    for &directory in &op.directories {
+        let old = read(edit.rows(), &edit.header, directory)?;
+        if old.session == session.id {
+            session.write_leases -= 1;
+            replace(edit, old, WriteLease { directory, session: 0, lost: old.lost || op.lost })?;
+        }
+    }
+    if session.write_leases == 0 {
+        spend(edit, session, u64::MAX);
+    }
+    Ok(())
+}
+
+/// For a session that ends. What it has not returned, it may not have committed.
+pub fn lose_all(edit: &mut Edit, session: &mut Session) -> Result<()> {
+    let held = all(edit.rows(), &edit.header)?.into_iter().filter(|it| it.session == session.id);
+    let directories = held.map(|lease| lease.directory).collect();
+    give_back(edit, session, &ReturnWriteLeases { directories, lost: true })
+}
+
+/// For a directory that is being removed. Only the operation's own session can have its lease.
+pub fn forget(edit: &mut Edit, directory: u64) -> Result<()> {
+    let old = read(edit.rows(), &edit.header, directory)?;
+    edit.ended_write_leases += u32::from(old.session != 0);
+    if old.session != 0 || old.lost {
+        replace(edit, old, WriteLease { directory, ..WriteLease::default() })?;
+    }
+    Ok(())
+}
+
+/// Refuses to move a tree in which files may have been lost. It does so once, and so is the one
+/// refusal that changes a record.
+pub fn report_losses(edit: &mut Edit, moved: &[&Inode]) -> Checked<()> {
+    let mut whole = true;
+    for tree in moved.iter().filter(|inode| inode.is_directory()) {
+        for old in all(edit.rows(), &edit.header)? {
+            if old.lost && access::is_within(edit.rows(), old.directory, tree.id)? {
+                replace(edit, old, WriteLease { lost: false, ..old })?;
+                whole = false;
+            }
+        }
+    }
+    let detail = "a client may have lost files that it had just made in that folder; check them, \
+                  and rename it again";
+    if whole { Ok(()) } else { Err(Failure::new(Code::Lost, detail).into()) }
+}

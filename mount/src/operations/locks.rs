@@ -1,0 +1,74 @@
+//! flock and fcntl locks.
+
+use fuser::{Errno, FileHandle, ReplyEmpty, ReplyLock, Request};
+use sluicefs_client::Lock;
+
+use super::Operations;
+use super::replies::empty;
+
+impl Operations {
+    /// `kind` is `F_RDLCK`, `F_WRLCK` or `F_UNLCK`.
+    pub(super) fn set_lock(
+        &self,
+        request: &Request,
+        handle: FileHandle,
+        (kind, lock, waits): (i32, Lock, bool),
+        reply: ReplyEmpty,
+    ) {
+        let file = match self.file(handle) {
+            Ok(file) => file,
+            Err(errno) => return reply.error(errno),
+        };
+        // These are freed at RELEASE, which `close` doesn't wait for.
+        let lingers = lock.whole_file || !file.options().write;
+        let lock = Lock { exclusive: kind == libc::F_WRLCK, lingers, ..lock };
+        if kind == libc::F_UNLCK {
+            return self.dispatcher.run(
+                request,
+                async move { file.unlock(lock).await },
+                empty(reply),
+            );
+        }
+        let invalidator = self.invalidator.clone();
+        let call = |signalled| async move {
+            if waits {
+                file.lock(lock, signalled).await?
+            } else {
+                file.try_lock(lock).await?
+            }
+            // If the last holder changed the file, its old pages are on their way out.
+            invalidator.catch_up().await;
+            Ok(())
+        };
+        let interrupted =
+            move |errno| if waits && errno == Errno::EAGAIN { Errno::EINTR } else { errno };
+        self.dispatcher.run_until_signal(request, call, move |result| {
+            empty(reply)(result.map_err(interrupted))
+        });
+    }
+
+    pub(super) fn test_lock(
+        &self,
+        request: &Request,
+        handle: FileHandle,
+        lock: Lock,
+        reply: ReplyLock,
+    ) {
+        let call = match self.file(handle) {
+            Ok(file) => async move { file.test_lock(lock).await },
+            Err(errno) => return reply.error(errno),
+        };
+        self.dispatcher.run(request, call, |result| match result {
+            Ok(Some(Lock { first, last, exclusive, pid, .. })) => {
+                reply.locked(
+                    first,
+                    last,
+                    if exclusive { libc::F_WRLCK } else { libc::F_RDLCK },
+                    pid,
+                );
+            }
+            Ok(None) => reply.locked(0, 0, libc::F_UNLCK, 0),
+            Err(errno) => reply.error(errno),
+        });
+    }
+}
