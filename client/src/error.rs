@@ -31,6 +31,9 @@ pub enum Error {
     /// The session expired during the call. A change may or may not have happened.
     #[error("the client was cut off for so long that its session ended, with changes unsaved")]
     SessionLost,
+    /// Small files that had been made in bulk and closed were lost, for this reason.
+    #[error("files that had just been made and closed were not saved: {0}")]
+    FilesLost(Box<Error>),
     /// No set has room.
     #[error("the cluster's devices are full; delete something")]
     NoSpace,
@@ -108,6 +111,7 @@ impl Error {
     pub fn errno(&self) -> i32 {
         match self {
             Self::Refused(failure) => errno(failure.code()),
+            Self::FilesLost(cause) => cause.errno(),
             Self::NoSpace => libc::ENOSPC,
             Self::WrongAccess | Self::Closed => libc::EBADF,
             Self::ReadOnly => libc::EROFS,

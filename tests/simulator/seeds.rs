@@ -20,7 +20,7 @@ use parking_lot::Mutex;
 use crate::world::{Event, Report, Settings, World};
 
 const SEEDS_VARIABLE: &str = "SLUICEFS_SIM_SEEDS";
-const DEFAULT_SEEDS: Range<u64> = 0..100;
+const DEFAULT_SEEDS: Range<u64> = 0..125;
 /// Each kind of event must happen in at least this many of the default seeds.
 const MIN_SEEDS_PER_EVENT: usize = 3;
 /// No more seeds start once this many have failed.

@@ -7,15 +7,9 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::fs::{CWD, FileType, Mode, mknodat};
-use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
-use crate::machine;
-use crate::rig::{MIB, Rig, assert_same, pattern, wait_for};
-
-fn mounted() -> Option<Rig> {
-    machine::can_mount().then(|| Rig::started(&[]))
-}
+use crate::rig::{MIB, assert_same, mounted, pattern, wait_for};
 
 fn with_mapping(file: &File, length: usize, work: impl FnOnce(&mut [u8])) {
     let rights = ProtFlags::READ | ProtFlags::WRITE;
@@ -47,9 +41,8 @@ fn names_and_attributes_are_never_stale() {
     let seen = fs::metadata(rig.path("b/link")).unwrap();
     assert_eq!((seen.mode(), seen.len(), seen.modified().unwrap()), (0o100_604, 5, time));
 
-    let make = |kind| mknodat(CWD, rig.path("a/node"), kind, Mode::RUSR, 0);
-    assert_eq!([make(FileType::Fifo), make(FileType::RegularFile)], [Err(Errno::PERM), Ok(())]);
-    assert!(rig.path("b/node").is_file());
+    mknodat(CWD, rig.path("a/pipe"), FileType::Fifo, Mode::RUSR, 0).unwrap();
+    assert_eq!(fs::metadata(rig.path("b/pipe")).unwrap().mode(), 0o010_400);
 
     let not_empty = fs::remove_dir(rig.path("b/folder")).unwrap_err();
     assert_eq!(not_empty.kind(), ErrorKind::DirectoryNotEmpty);

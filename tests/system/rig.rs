@@ -13,7 +13,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::machine::NO_MOUNTS;
+use crate::machine::{NO_MOUNTS, can_mount};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_sluicefs");
 pub const MIB: usize = 1 << 20;
@@ -66,6 +66,11 @@ pub fn children(pid: u32) -> Vec<u32> {
     };
     let entries = fs::read_dir("/proc").unwrap().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).filter(is_child).collect()
+}
+
+/// A cluster that is mounted on `a` and `b`, unless the machine can't mount.
+pub fn mounted() -> Option<Rig> {
+    can_mount().then(|| Rig::started(&[]))
 }
 
 /// A process that is killed if the test ends first.
@@ -226,6 +231,15 @@ impl Rig {
 
     pub fn node_pid(&self, node: u64) -> u32 {
         self.text(&format!("d/node{node}/pid")).trim().parse().unwrap()
+    }
+
+    /// The process that serves `a` or `b`.
+    pub fn mount_pid(&self, mount: &str) -> u32 {
+        let serves = |pid: &u32| {
+            let line = fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+            line.contains("\0mount\0") && line.contains(&format!("/{mount}\0"))
+        };
+        children(self.dev_pid()).into_iter().find(serves).unwrap()
     }
 
     /// Kills them all at the same moment.

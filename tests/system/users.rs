@@ -67,3 +67,32 @@ fn roots_mount_serves_each_user_by_their_permissions_and_groups() {
     let made = fs::metadata(rig.path("a/team/file")).unwrap();
     assert_eq!((made.uid(), made.gid(), rig.text("a/team/file")), (1000, 4242, "yes\n".into()));
 }
+
+#[test]
+fn a_default_acl_shares_a_tree_whatever_the_umask_and_its_removal_is_seen() {
+    let needs = [["setpriv", "--version"], ["setfacl", "--version"]];
+    if !(machine::is_root() && machine::can_mount() && needs.iter().all(|it| machine::can_run(it)))
+    {
+        return;
+    }
+    let rig = Rig::started(&[]);
+    fs::set_permissions(rig.path(""), fs::Permissions::from_mode(0o755)).unwrap();
+    let succeeds = |id, script| {
+        let user = ["--reuid", id, "--regid", id, "--clear-groups", "sh", "-ec", script];
+        rig.output(rig.program("setpriv", &user)).status.success()
+    };
+    assert!(succeeds("0", "mkdir -m 700 a/t; setfacl -m u:7:rwx,u:8:rwx,d:u:7:rwx,d:u:8:rwx a/t"));
+    // Enough files for the last to be made in bulk.
+    assert!(succeeds(
+        "7",
+        "umask 077; mkdir a/t/d; for n in $(seq 200); do echo 7 > a/t/d/$n; done"
+    ));
+    assert!(succeeds(
+        "8",
+        "sleep 1; echo 8 >> b/t/d/1; echo 8 >> b/t/d/200; sleep 1; cat b/t/d/200"
+    ));
+    assert!(!succeeds("9", "cat b/t/d/200"));
+    assert!(succeeds("7", "setfacl -x u:8 a/t/d/200"));
+    assert!(!succeeds("8", "cat b/t/d/200") && !succeeds("8", "setfacl -m u:8:r b/t/d/200"));
+    assert_eq!(rig.text("a/t/d/200"), "7\n8\n");
+}

@@ -96,17 +96,17 @@ impl Bulk {
             state.files.values_mut().for_each(|file| file.is_sealed = true);
             state.files.keys().copied().collect()
         };
-        tracing::error!("{} new files were not saved: {error}", lost.len());
+        tracing::error!("{} {error}", lost.len());
         for id in lost {
             client.files.get(InodeId(id)).inspect(|open| open.lose(error.clone()));
         }
         let mut state = self.state.lock();
         state.enqueue_all(self.clock.now());
+        let directories: Vec<u64> = state.files.values().map(|file| file.inode.parent).collect();
+        state.losses.record(error, directories);
         state.leases.values_mut().for_each(|lease| lease.names.clear());
         (state.files, state.queue) = Default::default();
         (state.pending_bytes, state.queued_bytes, state.settled) = (0, 0, state.queued);
-        (state.loss, state.is_loss_reported) = (Some(error), false);
-        state.losses += 1;
     }
 }
 
@@ -201,7 +201,7 @@ pub async fn land_packs(client: Weak<Client>) {
             (Step::Land(cargo), Some(session)) => {
                 match land(&client, &session, cargo).await {
                     Ok((inodes, reserved_bytes)) => bulk.landed(&client, &inodes, reserved_bytes),
-                    Err(error) => bulk.lose_all(&client, error),
+                    Err(error) => bulk.lose_all(&client, Error::FilesLost(Box::new(error))),
                 }
                 bulk.settled.notify(usize::MAX);
             }

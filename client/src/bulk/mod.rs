@@ -6,6 +6,7 @@
 
 mod landing;
 mod leases;
+mod losses;
 mod pending;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -17,9 +18,9 @@ use sluicefs_proto::limits::MAX_PACK_FILES;
 
 pub use self::landing::land_packs;
 use self::leases::{Lease, Pace};
+use self::losses::Losses;
 use self::pending::Pending;
 use crate::environment::Clock;
-use crate::error::{Error, Result};
 use crate::lock::Mutex;
 use crate::session::Session;
 
@@ -57,10 +58,7 @@ struct State {
     queued: u64,
     settled: u64,
     awaited: u64,
-    /// The last loss, how many there have been, and whether a caller has been told.
-    loss: Option<Error>,
-    losses: u64,
-    is_loss_reported: bool,
+    losses: Losses,
 }
 
 impl State {
@@ -76,11 +74,6 @@ impl State {
         while let Some((&id, _)) = self.open.first_key_value() {
             self.enqueue(id, now);
         }
-    }
-
-    fn report_loss(&mut self) -> Result<()> {
-        let is_news = !std::mem::replace(&mut self.is_loss_reported, true);
-        self.loss.clone().filter(|_| is_news).map_or(Ok(()), Err)
     }
 }
 
@@ -131,21 +124,6 @@ impl Bulk {
         if self.state.lock().leases.get(&id).is_some_and(|lease| !lease.names.is_empty()) {
             self.settle().await;
         }
-    }
-
-    /// Settles, for a change that must not land without the files before it. It fails if some are
-    /// lost meanwhile, or were lost with no caller told.
-    pub async fn flush(&self) -> Result<()> {
-        let losses_before = self.state.lock().losses;
-        self.settle().await;
-        let mut state = self.state.lock();
-        state.is_loss_reported &= state.losses == losses_before;
-        state.report_loss()
-    }
-
-    /// Fails if files were lost with no caller told.
-    pub fn report_loss(&self) -> Result<()> {
-        self.state.lock().report_loss()
     }
 
     /// Waits while too much is pending.

@@ -59,7 +59,7 @@ impl Bulk {
     ) -> Result<Option<Inode>> {
         let (now, mut guard) = (self.clock.now(), self.state.lock());
         let state = &mut *guard;
-        state.report_loss()?;
+        state.losses.report()?;
         let may_create = state.is_of(session) && state.pace.allows_bulk(now);
         let is_open = |stage| may_create && stage == Stage::Held;
         let Some(lease) = state.leases.get_mut(&op.parent).filter(|it| is_open(it.stage)) else {

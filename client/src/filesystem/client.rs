@@ -8,7 +8,9 @@ use sluicefs_proto::id::{FilesystemId, GroupId, InodeId};
 use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
-use sluicefs_proto::message::{Caller, Failure, GetInode, Inode, Outcome, Query, query};
+use sluicefs_proto::message::{
+    Caller, Create, Failure, GetInode, Inode, Link, Outcome, Query, Rename, query,
+};
 
 use crate::bulk::{self, Bulk};
 use crate::cache::{self, Cache};
@@ -161,7 +163,14 @@ impl Client {
     ) -> Result<Outcome> {
         self.check_writable()?;
         let changing = self.cache.begin(&kind);
-        self.bulk.flush().await?;
+        let flushed = self.bulk.flush().await;
+        if let Kind::Create(Create { parent, .. })
+        | Kind::Link(Link { parent, .. })
+        | Kind::Rename(Rename { new_parent: parent, .. }) = kind
+        {
+            self.bulk.report_loss_in(self, InodeId(parent)).await?;
+        }
+        flushed?;
         session.submit_begun(caller, changing, kind).await
     }
 

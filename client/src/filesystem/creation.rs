@@ -103,6 +103,7 @@ impl Filesystem {
         let session = client.session().await?;
         if client.manner.leases {
             client.bulk.prepare(client, &session, &caller, place.0.0).await?;
+            client.bulk.report_loss_in(client, place.0).await?;
         }
         let create = new_entry(&session, place, mode::FILE, mode).await?;
         // Open before it exists, so that it hears if it is lost.

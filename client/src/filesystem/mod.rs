@@ -97,9 +97,10 @@ impl Filesystem {
     }
 
     /// Returns once the small files that were made in bulk are durable, as all else is by the time
-    /// that it has been closed.
-    pub async fn sync(&self) -> Result<()> {
-        self.0.bulk.flush().await
+    /// that it has been closed. It fails if some were lost in or beneath `directory`.
+    pub async fn sync(&self, directory: InodeId) -> Result<()> {
+        let flushed = self.0.bulk.flush().await;
+        self.0.bulk.report_loss_in(&self.0, directory).await.and(flushed)
     }
 
     /// For a caller that caches the bytes of files that it opens from now on: `changed` is called

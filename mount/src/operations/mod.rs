@@ -661,9 +661,16 @@ impl fuser::Filesystem for Operations {
         reply.ok();
     }
 
-    fn fsyncdir(&self, request: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+    fn fsyncdir(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        _: FileHandle,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
         let fs = self.filesystem.clone();
-        self.dispatcher.run(request, async move { fs.sync().await }, empty(reply));
+        self.dispatcher.run(request, async move { fs.sync(id(node)).await }, empty(reply));
     }
 
     fn ioctl(

@@ -2,9 +2,11 @@
 //! faults, judge each round against a model, and judge everything once more at the end.
 
 mod appends;
+mod bulk;
 mod checkpoints;
 pub mod convergence;
 mod durability;
+mod locks;
 mod names;
 mod open_files;
 mod progress;
@@ -24,19 +26,26 @@ use crate::world::{Process, USER, World};
 const WHOLE_BYTES: usize = 16 << 20;
 const NEW_FILE: OpenOptions = OpenOptions { exclusive: true, ..OpenOptions::UPDATE };
 
-/// The script of every seed.
+/// The script of every seed. A client that creates in bulk promises less of each `close`, so that
+/// has seeds of its own.
 pub async fn run_all(world: Arc<World>) {
-    let checks = [
-        durability::check(world.clone()).boxed(),
-        durability::check(world.clone()).boxed(),
-        checkpoints::check(world.clone()).boxed(),
-        names::check(world.clone()).boxed(),
-        appends::check(world.clone()).boxed(),
-        shared_file::check(world.clone()).boxed(),
-        open_files::check(world.clone()).boxed(),
-        open_files::check(world.clone()).boxed(),
-    ];
-    let running = join_all(checks.map(|check| world.executor.start(Process::HARNESS, check)));
+    let checks = if world.settings.seed % 5 == 4 {
+        vec![bulk::check(world.clone()).boxed(), bulk::check(world.clone()).boxed()]
+    } else {
+        vec![
+            durability::check(world.clone()).boxed(),
+            durability::check(world.clone()).boxed(),
+            checkpoints::check(world.clone()).boxed(),
+            names::check(world.clone()).boxed(),
+            appends::check(world.clone()).boxed(),
+            shared_file::check(world.clone()).boxed(),
+            open_files::check(world.clone()).boxed(),
+            open_files::check(world.clone()).boxed(),
+            locks::check(world.clone()).boxed(),
+        ]
+    };
+    let running =
+        join_all(checks.into_iter().map(|check| world.executor.start(Process::HARNESS, check)));
     faults::inflict(&world).await;
     progress::check_finishes(&world, running).await;
     convergence::check(&world).await;

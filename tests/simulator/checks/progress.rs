@@ -79,6 +79,14 @@ impl Client {
             | Error::NotRead { cause: ShardError::Unreachable, .. } => {
                 hindered_for_half(world.settings.timeout)
             }
+            // These are kept until a call can be told of them.
+            Error::FilesLost(cause) if **cause == Error::NoSpace => {
+                world.nodes.iter().any(|node| node.target.lock().last_full.is_some())
+            }
+            Error::FilesLost(cause) => {
+                let limit = world.settings.timeout.min(SESSION_TERM);
+                cause.code().is_none() && world.hindered(self.side, Duration::ZERO) >= limit / 2
+            }
             Error::NoSpace => {
                 world.nodes.iter().any(|node| node.target.lock().last_full >= Some(self.picked))
             }
@@ -88,6 +96,15 @@ impl Client {
             }
             _ => false,
         }
+    }
+
+    /// Whether the faults since it was picked could have cost it files that it had closed in bulk.
+    pub async fn may_have_lost_files(&self) -> bool {
+        let timed_out =
+            Error::NoAnswer { waited: self.world.settings.timeout, cause: String::new() };
+        self.has_lost_its_session().await
+            || self.justifies(&timed_out).await
+            || self.justifies(&Error::NoSpace).await
     }
 
     /// Asks the group, since the client may not know yet.

@@ -63,12 +63,15 @@ fn reads_and_writes_go_on_within_five_seconds_of_the_leaders_crash() {
 #[test]
 fn calls_to_a_silent_leader_all_move_on_once_one_has_found_the_next() {
     play(|world, [client, _]| async move {
-        let id = client.save("file", b"bytes").await.unwrap();
+        client.save("file", b"bytes").await.unwrap();
         let (silent, began) = (world.leader(FILESYSTEM_GROUP).unwrap(), world.now());
         let (world, client) = (&world, &client);
         let calls = [0, 600, 1200].map(|delay_ms| async move {
             world.sleep(Duration::from_millis(delay_ms)).await;
-            client.run(|fs| async move { fs.stat(id).await }).await.unwrap();
+            client
+                .run(|fs| async move { fs.cluster().summarize(FILESYSTEM_GROUP).await })
+                .await
+                .unwrap();
             world.now() - began
         });
         let directions = world.directions_of(Machine::Node(silent));

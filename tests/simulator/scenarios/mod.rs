@@ -1,8 +1,10 @@
 //! Races that are too narrow to leave to chance, each staged step by step in fair weather.
 
 mod appends;
+mod bulk;
 mod full_cluster;
 mod leaders;
+mod leases;
 mod lost_writes;
 mod orphans;
 mod sessions;

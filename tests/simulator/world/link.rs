@@ -35,6 +35,8 @@ pub struct Link {
     tickets: Mutex<Arc<Vec<Ticket>>>,
     /// The newest session that it has been given.
     session: Arc<AtomicU64>,
+    /// How many queries it has sent.
+    pub queries: AtomicU64,
     pub hold: Mutex<Hold>,
 }
 
@@ -49,8 +51,16 @@ pub struct Hold {
 
 impl Link {
     pub fn new(world: &Arc<World>, machine: Machine, process: Process) -> Arc<Self> {
-        let (tickets, session, hold) = Default::default();
-        Arc::new(Self { world: Arc::clone(world), machine, process, tickets, session, hold })
+        let (tickets, session, queries, hold) = Default::default();
+        Arc::new(Self {
+            world: Arc::clone(world),
+            machine,
+            process,
+            tickets,
+            session,
+            queries,
+            hold,
+        })
     }
 
     pub fn cluster(self: &Arc<Self>, options: Options) -> Cluster {
@@ -85,6 +95,7 @@ impl Metadata for Link {
     ) -> BoxFuture<'static, Result<Answer, LinkError>> {
         let (world, from, node) = (Arc::clone(&self.world), self.machine, node_at(node));
         let sender = if matches!(from, Machine::Client(_)) { Sender::Client } else { Sender::Node };
+        self.queries.fetch_add(matches!(ask, Ask::Query(_)).into(), Ordering::Relaxed);
         let is_caught = self.hold.lock().catches.is_some_and(|catches| catches(&ask));
         let (answer, mut answers) = mpsc::unbounded();
         if self.breaks(node) {

@@ -46,6 +46,9 @@ events!(
     AppendsVerified,
     SharedFileVerified,
     OrphanVerified,
+    BulkVerified,
+    BulkSuffixLost,
+    LockedRecordVerified,
 );
 
 #[derive(Clone, Debug, Default, PartialEq)]

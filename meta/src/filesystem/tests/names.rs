@@ -25,7 +25,8 @@ fn bad_names_parents_and_types_are_refused() {
     assert_eq!(rig.create(ROOT, &too_long, mode::FILE), Err(Code::NameTooLong));
     assert_eq!(rig.create(file, "a", mode::FILE), Err(Code::NotDirectory));
     assert_eq!(rig.create(u64::MAX, "a", mode::FILE), Err(Code::NotFound));
-    assert_eq!(rig.create(ROOT, "fifo", 0o010_644), Err(Code::Unsupported));
+    assert_eq!(rig.create(ROOT, "typeless", 0o644), Err(Code::Invalid));
+    assert_eq!(rig.create(ROOT, "device", mode::BLOCK_DEVICE), Err(Code::NotPermitted));
 }
 
 #[test]
