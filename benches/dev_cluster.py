@@ -1,13 +1,16 @@
 """A `dev` cluster for a benchmark, and what its processes use."""
 
+import argparse
 import contextlib
 import json
 import os
 import select
+import signal
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,3 +69,26 @@ def cluster(binary: str, parent: Path, size: str = "16GiB") -> Iterator[Cluster]
                 yield Cluster(binary, Path(folder), dev.pid, time.monotonic() - began)
             finally:
                 dev.terminate()
+
+
+def peak_mib(pid: int) -> int:
+    return int(proc(pid, "status").partition("VmHWM:")[2].split()[0]) >> 10
+
+
+def run_measures(about: str, measures: dict[str, Callable[[str, Path], str]]) -> int:
+    """The command line of a script whose measures each take the binary and a folder."""
+    parser = argparse.ArgumentParser(description=about)
+    parser.add_argument("dir", type=Path, help="a folder with 32 GiB free")
+    parser.add_argument("--only", choices=measures, action="append", help="may be repeated")
+    parser.add_argument("--sluicefs", default="target/release/sluicefs", metavar="PATH")
+    args = parser.parse_args()
+    # Ends a measure that hangs in a mount, by way of the clean-up that Ctrl-C gets.
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for name in args.only or measures:
+        signal.alarm(1800)
+        try:
+            print(f"{name:10}{measures[name](args.sluicefs, args.dir)}", flush=True)
+        except OSError as error:
+            print(f"{name}: {error}", file=sys.stderr)
+            return 1
+    return 0

@@ -1,7 +1,6 @@
 #!/usr/bin/env python3
 """Measures a `dev` cluster's start-up time, idle CPU, memory, reuse of space and failover."""
 
-import argparse
 import os
 import random
 import signal
@@ -10,7 +9,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from dev_cluster import cluster, cpu_seconds, proc
+from dev_cluster import cluster, cpu_seconds, peak_mib, proc, run_measures
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -59,8 +58,7 @@ def memory(binary: str, parent: Path) -> str:
         verify(dev.folder / "b/large", 10 * 1024)
         peaks = []
         for pid in dev.processes():
-            peak_kib = int(proc(pid, "status").partition("VmHWM:")[2].split()[0])
-            peaks.append(f"{proc(pid, 'cmdline').split(chr(0))[1]} {peak_kib >> 10}")
+            peaks.append(f"{proc(pid, 'cmdline').split(chr(0))[1]} {peak_mib(pid)}")
         return f"peak MiB resident after writing and reading 10 GiB: {', '.join(peaks)}"
 
 
@@ -102,23 +100,5 @@ MEASURES: dict[str, Callable[[str, Path], str]] = {
 }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("dir", type=Path, help="a folder with 32 GiB free")
-    parser.add_argument("--only", choices=MEASURES, action="append", help="may be repeated")
-    parser.add_argument("--sluicefs", default="target/release/sluicefs", metavar="PATH")
-    args = parser.parse_args()
-    # Ends a measure that hangs in a mount, by way of the clean-up that Ctrl-C gets.
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    for name in args.only or MEASURES:
-        signal.alarm(1800)
-        try:
-            print(f"{name:10}{MEASURES[name](args.sluicefs, args.dir)}", flush=True)
-        except OSError as error:
-            print(f"{name}: {error}", file=sys.stderr)
-            return 1
-    return 0
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_measures(__doc__, MEASURES))

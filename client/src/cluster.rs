@@ -186,7 +186,7 @@ impl Cluster {
                 }
                 Some(Ok(Answer::Failure(failure))) if failure.code() == Code::Busy => {
                     next = Some(node);
-                    "it is busy".into()
+                    "it is busy, or waiting for another client's lease".into()
                 }
                 Some(Ok(answer)) => {
                     if self.0.leaders.lock().insert(group, node) != Some(node) {

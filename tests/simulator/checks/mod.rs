@@ -26,10 +26,9 @@ use crate::world::{Process, USER, World};
 const WHOLE_BYTES: usize = 16 << 20;
 const NEW_FILE: OpenOptions = OpenOptions { exclusive: true, ..OpenOptions::UPDATE };
 
-/// The script of every seed. A client that creates in bulk promises less of each `close`, so that
-/// has seeds of its own.
+/// The script of every seed.
 pub async fn run_all(world: Arc<World>) {
-    let checks = if world.settings.seed % 5 == 4 {
+    let checks = if world.settings.is_bulk() {
         vec![bulk::check(world.clone()).boxed(), bulk::check(world.clone()).boxed()]
     } else {
         vec![

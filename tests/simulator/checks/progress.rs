@@ -74,6 +74,12 @@ impl Client {
             world.hindered(self.side, self.picked.saturating_sub(limit * 2)) >= limit / 2
         };
         match error {
+            // A write lease whose holder has died is in the way for a session's term.
+            Error::NoAnswer { waited, cause }
+                if world.settings.is_bulk() && cause.contains("lease") =>
+            {
+                *waited < SESSION_TERM || hindered_for_half(*waited)
+            }
             Error::NoAnswer { .. }
             | Error::NotStored { cause: ShardError::Unreachable, .. }
             | Error::NotRead { cause: ShardError::Unreachable, .. } => {

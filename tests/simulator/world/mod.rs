@@ -60,6 +60,11 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// A client that creates in bulk promises less of each `close`, so that has seeds of its own.
+    pub fn is_bulk(&self) -> bool {
+        self.seed % 5 == 4
+    }
+
     pub fn drawn(seed: u64) -> Self {
         let mut rng = fastrand::Rng::with_seed(!seed);
         let chunk_sizes = [4 << 10, 5000, 8 << 10, 16 << 10, 64 << 10];
