@@ -68,6 +68,11 @@ impl Inode {
 }
 
 impl Lock {
+    /// Whether its range has every offset that a program can name.
+    pub fn is_on_all_bytes(&self) -> bool {
+        self.first == 0 && self.last >= i64::MAX.unsigned_abs()
+    }
+
     /// Whether both are of one holder.
     pub fn has_owner_of(&self, other: &Self) -> bool {
         let holder = |lock: &Self| (lock.session, lock.owner, lock.whole_file);

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
-use crate::rig::{Rig, assert_same, mounted, pattern, signal, wait_for};
+use crate::rig::{Rig, assert_same, mounted, pattern, signal};
 
 /// A directory is leased again once it has been left alone for less than this.
 const QUIET: Duration = Duration::from_millis(800);
@@ -194,7 +194,7 @@ fn a_folder_whose_writer_is_cut_off_in_bulk_is_not_published_without_a_word() {
     let kept = count("a");
     drop(stopped);
 
-    wait_for("the lock's loss to be noticed", || lock.sync_all().err());
+    assert_eq!(lock.set_len(1).unwrap_err().raw_os_error(), Some(libc::EIO));
     assert_eq!(count("b"), kept);
     publish().unwrap();
 }

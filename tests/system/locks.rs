@@ -112,3 +112,21 @@ fn a_file_takes_only_so_many_locks() {
         (0..).find_map(|n| Some(n).zip(fcntl(&file, libc::F_SETLK, libc::F_RDLCK, n * 2, 1).err()));
     assert_eq!(refused, Some((MAX_FILE_LOCKS.try_into().unwrap(), libc::ENOLCK)));
 }
+
+#[test]
+fn a_close_that_is_still_freeing_locks_neither_takes_nor_strands_the_next() {
+    let Some(rig) = mounted() else { return };
+    let (kept, rival) = (open(&rig, "a/file"), open(&rig, "b/file"));
+    let set = |file: &File, kind| fcntl(file, libc::F_SETLK, kind, 0, 10).map(drop);
+    for turn in 0..100 {
+        (0..1 + turn % 2)
+            .for_each(|_| set(&File::open(rig.path("a/file")).unwrap(), libc::F_RDLCK).unwrap());
+        if turn % 3 == 0 {
+            set(&kept, libc::F_WRLCK).unwrap();
+            assert_eq!(set(&rival, libc::F_RDLCK), Err(libc::EAGAIN));
+            set(&kept, libc::F_UNLCK).unwrap();
+        }
+        wait_for("the lock to be free", || set(&rival, libc::F_WRLCK).ok());
+        set(&rival, libc::F_UNLCK).unwrap();
+    }
+}

@@ -158,3 +158,18 @@ fn a_read_only_mount_refuses_every_kind_of_change() {
     assert_eq!(rig.text("r/file"), "changed");
     sluicefs_mount::detach(&rig.path("r")).unwrap();
 }
+
+#[test]
+fn a_synchronous_write_is_committed_when_it_returns() {
+    let Some(rig) = mounted() else { return };
+    for (flags, name) in [(libc::O_SYNC, "one"), (libc::O_DSYNC | libc::O_APPEND, "two")] {
+        let file = File::options()
+            .write(true)
+            .create(true)
+            .custom_flags(flags)
+            .open(rig.path("a").join(name));
+        let file = file.unwrap();
+        file.write_all_at(b"bytes", 0).unwrap();
+        assert_eq!(fs::read(rig.path("b").join(name)).unwrap(), b"bytes");
+    }
+}

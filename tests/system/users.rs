@@ -64,6 +64,9 @@ fn roots_mount_serves_each_user_by_their_permissions_and_groups() {
     };
     assert!(!succeeds("1000", "echo no > b/team/file"));
     assert!(succeeds("4242", "echo yes > b/team/file"));
+    let copy = "echo x > b/team/source; chmod 640 b/team/source; chmod 777 b";
+    assert!(rig.output(rig.program("sh", &["-ec", copy])).status.success());
+    assert!(succeeds("4242", "cp b/team/source b/copy"));
     let made = fs::metadata(rig.path("a/team/file")).unwrap();
     assert_eq!((made.uid(), made.gid(), rig.text("a/team/file")), (1000, 4242, "yes\n".into()));
 }

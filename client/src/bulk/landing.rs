@@ -103,7 +103,7 @@ impl Bulk {
         let mut state = self.state.lock();
         state.enqueue_all(self.clock.now());
         let directories: Vec<u64> = state.files.values().map(|file| file.inode.parent).collect();
-        state.losses.record(error, directories);
+        state.losses.record(self.clock.now(), error, directories);
         state.leases.values_mut().for_each(|lease| lease.names.clear());
         (state.files, state.queue) = Default::default();
         (state.pending_bytes, state.queued_bytes, state.settled) = (0, 0, state.queued);
@@ -127,6 +127,7 @@ impl State {
                 caller: Some(Caller::clone(&file.caller)),
                 name: file.name.clone(),
                 inode: Some(Inode { lease: 0, ..file.inode.clone() }),
+                created_ns: file.created_ns,
                 ..PackedFile::default()
             };
             directories.insert(file.inode.parent);

@@ -1,10 +1,11 @@
 //! Telling callers that files were lost after their `close` had returned.
 //!
-//! The client's next change fails, but that may be another program's. So the next new name in each
-//! directory that lost a file, and in each above it, fails too: it may be the marker that says that
-//! the files are whole.
+//! Nobody knows which program will go on to vouch for them, with a marker or by deleting what they
+//! replace. So every change fails for a while, and at least one does. After that, the next change
+//! in each directory that lost a file, and in each above it, fails too.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use sluicefs_proto::id::InodeId;
 use sluicefs_proto::message::Code;
@@ -13,44 +14,53 @@ use super::Bulk;
 use crate::error::{Error, Result};
 use crate::filesystem::Client;
 
+const REFUSE_FOR: Duration = Duration::from_secs(10);
+
 #[derive(Default)]
 pub(super) struct Losses {
     last: Option<Error>,
     count: u64,
     is_reported: bool,
+    refuses_until: Duration,
     /// The directories that have yet to report one, and those of them whose parents are not known.
     marked: BTreeSet<u64>,
     untraced: BTreeSet<u64>,
 }
 
 impl Losses {
-    pub fn record(&mut self, error: Error, directories: Vec<u64>) {
-        (self.last, self.is_reported) = (Some(error), false);
+    pub fn record(&mut self, now: Duration, error: Error, directories: Vec<u64>) {
+        (self.last, self.is_reported, self.refuses_until) = (Some(error), false, now + REFUSE_FOR);
         self.count += 1;
         self.marked.extend(&directories);
         self.untraced.extend(directories);
     }
 
-    pub fn report(&mut self) -> Result<()> {
+    pub fn report(&mut self, now: Duration) -> Result<()> {
         let is_news = !std::mem::replace(&mut self.is_reported, true);
-        self.last.clone().filter(|_| is_news).map_or(Ok(()), Err)
+        self.last.clone().filter(|_| is_news || now < self.refuses_until).map_or(Ok(()), Err)
     }
 }
 
 impl Bulk {
-    /// Settles, for a change that must not land without the files before it. It fails if some are
-    /// lost meanwhile, or were lost with no caller told.
+    /// Settles, for a change that must not land without the files before it.
     pub async fn flush(&self) -> Result<()> {
-        let count_before = self.state.lock().losses.count;
+        let losses_before = self.count_losses();
         self.settle().await;
-        let losses = &mut self.state.lock().losses;
-        losses.is_reported &= losses.count == count_before;
-        losses.report()
+        self.check_no_loss_since(losses_before).and(self.report_loss())
     }
 
-    /// Fails if files were lost with no caller told.
+    pub fn count_losses(&self) -> u64 {
+        self.state.lock().losses.count
+    }
+
+    pub fn check_no_loss_since(&self, count: u64) -> Result<()> {
+        let losses = &self.state.lock().losses;
+        losses.last.clone().filter(|_| losses.count != count).map_or(Ok(()), Err)
+    }
+
+    /// Fails if files have just been lost, or were with no caller told.
     pub fn report_loss(&self) -> Result<()> {
-        self.state.lock().losses.report()
+        self.state.lock().losses.report(self.clock.now())
     }
 
     /// Fails once if files were lost in or beneath the directory.
@@ -72,6 +82,6 @@ impl Bulk {
             return Ok(());
         }
         losses.is_reported = false;
-        losses.report()
+        losses.report(self.clock.now())
     }
 }

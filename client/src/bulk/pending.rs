@@ -20,6 +20,7 @@ pub(super) struct Pending {
     pub caller: Arc<Caller>,
     pub inode: Inode,
     pub data: Vec<u8>,
+    pub created_ns: i64,
     /// It lands as it is. What is done to it from now on takes the usual way, and so waits for that.
     pub is_sealed: bool,
 }
@@ -59,7 +60,7 @@ impl Bulk {
     ) -> Result<Option<Inode>> {
         let (now, mut guard) = (self.clock.now(), self.state.lock());
         let state = &mut *guard;
-        state.losses.report()?;
+        state.losses.report(now)?;
         let may_create = state.is_of(session) && state.pace.allows_bulk(now);
         let is_open = |stage| may_create && stage == Stage::Held;
         let Some(lease) = state.leases.get_mut(&op.parent).filter(|it| is_open(it.stage)) else {
@@ -78,7 +79,14 @@ impl Bulk {
         let (name, caller, data) = (op.name.clone(), Arc::clone(caller), Vec::new());
         state.files.insert(
             inode.id,
-            Pending { name, caller, inode: inode.clone(), data, is_sealed: false },
+            Pending {
+                name,
+                caller,
+                inode: inode.clone(),
+                data,
+                created_ns: inode.ctime_ns,
+                is_sealed: false,
+            },
         );
         state.open.insert(inode.id, now);
         self.prompt(state);
@@ -153,8 +161,7 @@ impl Bulk {
     pub fn overlay(&self, directory: &mut Inode) {
         let state = self.state.lock();
         if let Some(lease) = state.leases.get(&directory.id).filter(|it| !it.names.is_empty()) {
-            directory.mtime_ns = lease.changed_ns;
-            directory.ctime_ns = directory.ctime_ns.max(lease.changed_ns);
+            attributes::mark_named(directory, lease.changed_ns);
         }
     }
 }

@@ -13,6 +13,8 @@ const MAX_EXTENTS: usize = 4;
 /// Lookups that miss before a directory's first page is fetched, before each later one, and before
 /// one is asked for again.
 const MISSES_FOR_PAGE: [u32; 3] = [2, 8, 256];
+/// An inode with a long ACL or target counts as one for each this many bytes.
+const ENCODED_BYTES: usize = 200;
 /// The `listed_through` of a directory whose entries are all known.
 const ALL: u64 = u64::MAX;
 
@@ -21,6 +23,7 @@ pub struct Store {
     subjects: BTreeMap<u64, Subject>,
     inodes: BTreeMap<u64, Kept>,
     names: usize,
+    encoded_bytes: usize,
     uses: u64,
 }
 
@@ -81,8 +84,11 @@ impl Store {
             }
         };
         let (id, cover) = (inode.id, inode.cover());
-        let kept = Kept { cover, version: inode.version, encoded: encoded.into() };
-        if let Some(old) = self.inodes.insert(id, kept).filter(|old| old.cover != cover) {
+        self.encoded_bytes += encoded.len();
+        let old =
+            self.inodes.insert(id, Kept { cover, version: inode.version, encoded: encoded.into() });
+        self.encoded_bytes -= old.as_ref().map_or(0, |old| old.encoded.len());
+        if let Some(old) = old.filter(|old| old.cover != cover) {
             self.uncover(old.cover, id);
         }
         let subject = self.subject(cover);
@@ -91,6 +97,10 @@ impl Store {
         if inode.is_directory() && inode.last_cursor < FIRST_CURSOR {
             subject.listed_through = ALL;
         }
+    }
+
+    fn remove(&mut self, id: u64) -> Option<Kept> {
+        self.inodes.remove(&id).inspect(|old| self.encoded_bytes -= old.encoded.len())
     }
 
     fn uncover(&mut self, cover: u64, id: u64) {
@@ -105,9 +115,9 @@ impl Store {
     pub fn forget(&mut self, id: u64) {
         if let Some(subject) = self.subjects.remove(&id) {
             self.names -= subject.names.len();
-            subject.covered.iter().for_each(|id| _ = self.inodes.remove(id));
+            subject.covered.iter().for_each(|id| _ = self.remove(*id));
         }
-        if let Some(old) = self.inodes.remove(&id) {
+        if let Some(old) = self.remove(id) {
             self.uncover(old.cover, id);
         }
     }
@@ -191,7 +201,9 @@ impl Store {
 
     /// Past `limit` names or inodes, drops the subjects that were used longest ago.
     pub fn trim(&mut self, limit: usize) {
-        let size = |store: &Self| store.names.max(store.inodes.len());
+        let size = |store: &Self| {
+            store.names.max(store.inodes.len()).max(store.encoded_bytes / ENCODED_BYTES)
+        };
         if size(self) <= limit {
             return;
         }

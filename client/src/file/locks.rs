@@ -21,8 +21,6 @@ use crate::session::Session;
 /// A lock that [lingers](Lock::lingers) may belong to a handle that has been closed, so even a
 /// caller that won't wait gives it this long.
 const LINGER: Duration = Duration::from_millis(200);
-/// The last byte of a lock that has no end.
-const LAST_BYTE: u64 = i64::MAX as u64;
 
 /// The owner of some locks, and whether they are flock's.
 type Owner = (u64, bool);
@@ -61,14 +59,29 @@ impl OpenInode {
         client.bulk.settle().await;
     }
 
-    async fn unlock(&self, client: &Client, lock: Lock) -> Result<()> {
+    /// With a handle, it does nothing if the owner has locked through another since.
+    async fn unlock(
+        &self,
+        client: &Client,
+        lock: Lock,
+        handle: Option<&Arc<AtomicBool>>,
+    ) -> Result<()> {
         let owner = (lock.owner, lock.whole_file);
-        if !self.state.lock().holders.owners.contains_key(&owner) {
+        let is_due = || {
+            let is_meant =
+                |last: &Arc<AtomicBool>| handle.is_none_or(|handle| Arc::ptr_eq(handle, last));
+            self.state.lock().holders.owners.get(&owner).is_some_and(is_meant)
+        };
+        if !is_due() {
+            return Ok(());
+        }
+        let _locking = self.locking.lock().await;
+        if !is_due() {
             return Ok(());
         }
         self.commit_for_next_holder(client).await;
         self.set_lock(&client.session().await?, lock, true).await?;
-        if lock.first == 0 && lock.last >= LAST_BYTE {
+        if lock.is_on_all_bytes() {
             self.state.lock().holders.owners.remove(&owner);
         }
         Ok(())
@@ -113,6 +126,7 @@ impl File {
     /// Returns the lock that is in the way, if one is.
     async fn ask_for(&self, lock: Lock) -> Result<Option<Lock>> {
         let (client, owner) = (&self.client, (lock.owner, lock.whole_file));
+        let _locking = self.inode.locking.lock().await;
         // A shared lock in place of an exclusive one lets others in.
         if !lock.exclusive && self.inode.state.lock().holders.owners.contains_key(&owner) {
             self.inode.commit_for_next_holder(client).await;
@@ -149,13 +163,13 @@ impl File {
 
     /// Frees what the lock's owner holds in its range. It fails if writes or locks were lost.
     pub async fn unlock(&self, lock: Lock) -> Result<()> {
-        self.inode.unlock(&self.client, lock).await?;
+        self.inode.unlock(&self.client, lock, None).await?;
         self.check_saved()
     }
 
     /// Frees all of an owner's byte-range locks, as closing any of its descriptors does.
     pub async fn unlock_all(&self, owner: u64) -> Result<()> {
-        self.inode.unlock(&self.client, everything((owner, false))).await
+        self.inode.unlock(&self.client, everything((owner, false)), None).await
     }
 
     /// Whether anyone on this client may hold a lock on the file.
@@ -165,25 +179,15 @@ impl File {
 
     /// Frees, in the background, the locks of the owners that last locked through this handle.
     pub(super) fn abandon_locks(&self) {
-        let is_abandoned = |inode: &OpenInode, owner: &Owner, handle: &Arc<AtomicBool>| {
-            inode.state.lock().holders.owners.get(owner).is_some_and(|it| Arc::ptr_eq(it, handle))
-        };
-        let owners: Vec<Owner> = self.inode.state.lock().holders.owners.keys().copied().collect();
-        for owner in owners.into_iter().filter(|it| is_abandoned(&self.inode, it, &self.lost_locks))
-        {
+        let mut owners = self.inode.state.lock().holders.owners.clone();
+        owners.retain(|_, last| Arc::ptr_eq(last, &self.lost_locks));
+        for lock in owners.into_keys().map(everything) {
             let (client, inode) = (Arc::clone(&self.client), Arc::clone(&self.inode));
             let handle = Arc::clone(&self.lost_locks);
             let free = async move {
-                let mut asking = true;
-                while asking {
-                    inode.commit_for_next_holder(&client).await;
-                    // Its owner may have locked again meanwhile, through another handle.
-                    asking = is_abandoned(&inode, &owner, &handle)
-                        && matches!(
-                            inode.unlock(&client, everything(owner)).await,
-                            Err(Error::NoAnswer { .. })
-                        );
-                }
+                while let Err(Error::NoAnswer { .. }) =
+                    inode.unlock(&client, lock, Some(&handle)).await
+                {}
             };
             self.client.cluster.environment().clock.spawn(free.boxed());
         }

@@ -214,6 +214,12 @@ impl File {
         self.flush().await
     }
 
+    /// Fails if the handle has lost writes or locks, even if the client has yet to hear of it.
+    pub async fn check(&self) -> Result<()> {
+        self.client.session().await?;
+        self.check_saved()
+    }
+
     /// Once writes or locks have been lost, a handle that could have made them keeps failing.
     fn check_saved(&self) -> Result<()> {
         if self.lost_locks.load(Ordering::SeqCst) {

@@ -30,6 +30,8 @@ pub struct OpenInode {
     pub(super) state: Mutex<State>,
     /// Fires when a stripe has been committed or has failed.
     pub(super) settled: Event,
+    /// Held while a lock is taken or freed, so that `holders` and the group see them in one order.
+    pub(super) locking: futures::lock::Mutex<()>,
     table: Arc<OpenTable>,
     passed_before: u64,
 }
@@ -56,6 +58,7 @@ impl OpenTable {
             id,
             state: Mutex::new(state),
             settled: Event::new(),
+            locking: futures::lock::Mutex::default(),
             table: Arc::clone(self),
             passed_before: table.passed,
         });

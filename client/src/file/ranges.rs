@@ -3,7 +3,7 @@
 use sluicefs_proto::id::{DeviceId, StripeId};
 use sluicefs_proto::limits::MAX_FILE_BYTES;
 use sluicefs_proto::message::operation::Kind;
-use sluicefs_proto::message::{Allocate, CopyRange};
+use sluicefs_proto::message::{Allocate, Caller, CopyRange};
 
 use super::File;
 use crate::error::{Error, Result};
@@ -39,7 +39,7 @@ impl File {
     async fn commit_writes(&self) -> Result<()> {
         self.client.bulk.settle_file(self.id().0).await;
         self.inode.settle().await;
-        self.check_saved()
+        self.check().await
     }
 
     /// Makes the file longer or makes a hole in it; the inode in `op` is ignored. Every write goes
@@ -67,9 +67,12 @@ impl File {
             return Err(Error::WrongAccess);
         }
         futures::try_join!(source.commit_writes(), self.commit_writes())?;
+        // A mount names a caller's groups only where an open needed them.
+        let groups = [&self.caller, &source.caller].map(|it| it.groups.as_slice()).concat();
+        let caller = Caller { groups, ..*self.caller };
         let (source, target) = (source.id().0, self.id().0);
         let copy = CopyRange { source, source_offset: from, target, target_offset: to, length };
-        let outcome = self.client.submit(&self.caller, Kind::CopyRange(copy)).await?;
+        let outcome = self.client.submit(&caller, Kind::CopyRange(copy)).await?;
         let copied_bytes = outcome.copied_bytes;
         self.inode.state.lock().map.learn_own(&only_inode(outcome)?);
         Ok(copied_bytes)

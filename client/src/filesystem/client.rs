@@ -9,7 +9,7 @@ use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{
-    Caller, Create, Failure, GetInode, Inode, Link, Outcome, Query, Rename, query,
+    Caller, Create, Failure, GetInode, Inode, Link, Outcome, Query, Remove, Rename, query,
 };
 
 use crate::bulk::{self, Bulk};
@@ -166,6 +166,7 @@ impl Client {
         let flushed = self.bulk.flush().await;
         if let Kind::Create(Create { parent, .. })
         | Kind::Link(Link { parent, .. })
+        | Kind::Remove(Remove { parent, .. })
         | Kind::Rename(Rename { new_parent: parent, .. }) = kind
         {
             self.bulk.report_loss_in(self, InodeId(parent)).await?;

@@ -53,6 +53,9 @@ impl Filesystem {
             self.0.check_writable()?;
         }
         let file = File::open(&self.0, caller, id, options).await?;
+        if options.write {
+            self.0.bulk.report_loss_in(&self.0, InodeId(file.attributes().parent)).await?;
+        }
         if options.truncate {
             let truncate = SetAttributes { inode: id.0, size: Some(0), ..SetAttributes::default() };
             self.set_attributes(caller, truncate).await?;

@@ -53,7 +53,12 @@ impl<'a> Edit<'a> {
 
     /// Stores a changed inode, with a new ctime.
     pub fn save(&mut self, inode: &mut Inode) -> Result<()> {
-        (inode.ctime_ns, inode.version) = (self.now_ns, self.index);
+        inode.ctime_ns = self.now_ns;
+        self.save_as_it_is(inode)
+    }
+
+    pub fn save_as_it_is(&mut self, inode: &mut Inode) -> Result<()> {
+        inode.version = self.index;
         self.saved.insert(inode.id, inode.clone());
         self.writer.put(&keys::inode(inode.id), inode)
     }

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use sluicefs_proto::limits::{MAX_COMMIT_WRITES, MAX_FILE_BYTES, MAX_FILE_EXTENTS};
+use sluicefs_proto::limits::{
+    MAX_COMMIT_FILES, MAX_COMMIT_WRITES, MAX_FILE_BYTES, MAX_FILE_EXTENTS,
+};
 use sluicefs_proto::message::{
     Allocate, Caller, Code, Commit, CopyRange, Extent, FileWrites, Inode, Session, Stripe, mode,
 };
@@ -32,7 +34,10 @@ pub fn commit(
     let writes = || op.files.iter().flat_map(|file| &file.writes);
     let distinct: BTreeSet<u64> = op.files.iter().map(|file| file.inode).collect();
     require(distinct.len() == op.files.len(), Code::Invalid)?;
-    require(writes().count().max(op.files.len()) <= MAX_COMMIT_WRITES, Code::Invalid)?;
+    require(
+        writes().count() <= MAX_COMMIT_WRITES && op.files.len() <= MAX_COMMIT_FILES,
+        Code::Invalid,
+    )?;
     let checked = op.files.iter().map(|file| check_writes(edit, caller, &stripe, file));
     let mut inodes = checked.collect::<Checked<Vec<Inode>>>()?;
     let added_bytes: u64 = writes().map(|write| u64::from(write.length)).sum();

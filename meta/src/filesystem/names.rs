@@ -91,7 +91,7 @@ pub fn rename(edit: &mut Edit, caller: &Caller, op: Rename) -> Checked<Vec<Inode
         }
         None => {}
     }
-    write_leases::report_losses(edit, &published)?;
+    write_leases::report_losses(edit, [from.id, to.id], &published)?;
 
     // A listing in progress sees a replaced name once, and doesn't meet a renamed file again.
     let (mut cursor, mut results) = ((from.id == to.id).then_some(entry.cursor), Vec::new());

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, btree_map};
 
 use sluicefs_proto::limits::{MAX_PACK_DIRECTORIES, MAX_PACK_FILES, SMALL_FILE_BYTES};
 use sluicefs_proto::message::{Code, Entry, Inode, Pack, PackedFile, Session, mode};
-use sluicefs_proto::posix::acl;
+use sluicefs_proto::posix::{acl, attributes};
 
 use super::edit::Edit;
 use super::usage::Delta;
@@ -22,10 +22,15 @@ pub fn record(edit: &mut Edit, session: &mut Session, op: Pack) -> Checked<u64> 
         stripes::add(&mut edit.writer, stripe)?;
         edit.released.insert(stripe.id);
     }
+    let mut newest_ns = BTreeMap::<u64, i64>::new();
     for file in op.files {
         let (inode, extent) = file.recorded(edit.index);
         let directory = directories.get_mut(&inode.parent).expect("each has been checked");
         directory.last_cursor += 1;
+        newest_ns
+            .entry(inode.parent)
+            .and_modify(|it| *it = file.created_ns.max(*it))
+            .or_insert(file.created_ns);
         let entry = Entry { name: file.name, inode: inode.id, cursor: directory.last_cursor };
         names::store_entry(edit, inode.parent, &entry)?;
         edit.writer.put(&keys::inode(inode.id), &inode)?;
@@ -33,8 +38,8 @@ pub fn record(edit: &mut Edit, session: &mut Session, op: Pack) -> Checked<u64> 
         edit.ledger.charge(&inode, Delta::of(&inode));
     }
     for directory in directories.values_mut() {
-        directory.mtime_ns = edit.now_ns;
-        edit.save(directory)?;
+        attributes::mark_named(directory, newest_ns[&directory.id]);
+        edit.save_as_it_is(directory)?;
     }
     write_leases::spend(edit, session, added_bytes);
     write_leases::top_up(edit, session, op.reserve_bytes)?;

@@ -2,6 +2,8 @@
 //!
 //! While one is held, no other session reads or changes the directory, or renames one above it.
 
+use std::collections::BTreeMap;
+
 use sluicefs_proto::limits::{MAX_RESERVED_BYTES, MAX_WRITE_LEASES};
 use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::{
@@ -147,19 +149,23 @@ pub fn forget(edit: &mut Edit, directory: u64) -> Result<()> {
     Ok(())
 }
 
-/// Refuses to move a tree in which files may have been lost. It does so once, and so is the one
-/// refusal that changes a record.
-pub fn report_losses(edit: &mut Edit, moved: &[&Inode]) -> Checked<()> {
-    let mut whole = true;
+/// Refuses a rename in a directory, or of a tree, where files may have been lost. It does so once,
+/// and so is the one refusal that changes a record.
+pub fn report_losses(edit: &mut Edit, parents: [u64; 2], moved: &[&Inode]) -> Checked<()> {
+    let mut lost = BTreeMap::new();
+    for parent in parents {
+        lost.insert(parent, read(edit.rows(), &edit.header, parent)?);
+    }
     for tree in moved.iter().filter(|inode| inode.is_directory()) {
-        for old in all(edit.rows(), &edit.header)? {
-            if old.lost && access::is_within(edit.rows(), old.directory, tree.id)? {
-                replace(edit, old, WriteLease { lost: false, ..old })?;
-                whole = false;
+        for lease in all(edit.rows(), &edit.header)? {
+            if lease.lost && access::is_within(edit.rows(), lease.directory, tree.id)? {
+                lost.insert(lease.directory, lease);
             }
         }
     }
+    lost.retain(|_, lease| lease.lost);
+    lost.values().try_for_each(|&old| replace(edit, old, WriteLease { lost: false, ..old }))?;
     let detail = "a client may have lost files that it had just made in that folder; check them, \
                   and rename it again";
-    if whole { Ok(()) } else { Err(Failure::new(Code::Lost, detail).into()) }
+    if lost.is_empty() { Ok(()) } else { Err(Failure::new(Code::Lost, detail).into()) }
 }

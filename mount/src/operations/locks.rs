@@ -19,8 +19,9 @@ impl Operations {
             Ok(file) => file,
             Err(errno) => return reply.error(errno),
         };
-        // These are freed at RELEASE, which `close` doesn't wait for.
-        let lingers = lock.whole_file || !file.options().write;
+        // Some are freed at RELEASE, which `close` doesn't wait for: flock's, a read-only handle's and
+        // an open file description's. The last can't be told apart, but are mostly on all of a file.
+        let lingers = lock.is_on_all_bytes() || !file.options().write;
         let lock = Lock { exclusive: kind == libc::F_WRLCK, lingers, ..lock };
         if kind == libc::F_UNLCK {
             return self.dispatcher.run(

@@ -182,7 +182,11 @@ impl fuser::Filesystem for Operations {
             SetAttributes { inode: node.0, mode, uid, gid, size, atime, mtime, through_handle };
         // Groups decide whether chmod keeps the set-group-id bit, which no refusal would reveal.
         let (fs, caller) = (self.filesystem.clone(), Process::of(request).with_groups());
-        let call = async move { fs.set_attributes(&caller, changes).await };
+        let file = handle.and_then(|handle| self.file(handle).ok());
+        let call = async move {
+            OptionFuture::from(file.as_deref().map(File::check)).await.transpose()?;
+            fs.set_attributes(&caller, changes).await
+        };
         self.dispatcher.run(request, call, self.attributes(request, reply));
     }
 
@@ -401,13 +405,20 @@ impl fuser::Filesystem for Operations {
         let dropped = exposes_zeros.then(|| self.invalidator.drop_pages(node, offset));
         // A mapping that outlives its descriptor has no `close` to come.
         let is_last_word = is_mapped && self.handles.lock().was_flushed(handle);
+        // The kernel follows such a write with FSYNC only if the handle is not direct.
+        let is_synchronous = flags.0 & libc::O_DSYNC != 0;
         let call = async move {
             OptionFuture::from(dropped).await;
-            if is_last_word { file.flush().await } else { file.wait_for_room().await }
+            match (is_synchronous, is_last_word) {
+                (true, _) => file.sync().await,
+                (false, true) => file.flush().await,
+                (false, false) => file.wait_for_room().await,
+            }
         };
         let written = u32::try_from(data.len()).expect("a request's length is 32 bits");
         self.dispatcher.run(request, call, move |result| match result {
             // The bytes were taken, so a program that saw EINTR would append them twice.
+            Err(Errno::EINTR) if is_synchronous => reply.error(Errno::EIO),
             Ok(()) | Err(Errno::EINTR) => reply.written(written),
             Err(errno) => reply.error(errno),
         });

@@ -110,6 +110,11 @@ pub fn mark_written(caller: &Caller, inode: &mut Inode, now_ns: i64) {
     }
 }
 
+/// What a file that was created under a write lease does to its directory's times.
+pub fn mark_named(directory: &mut Inode, created_ns: i64) {
+    (directory.mtime_ns, directory.ctime_ns) = (created_ns, directory.ctime_ns.max(created_ns));
+}
+
 /// Clears the bits that make a program run as its owner or group.
 fn drop_privileges(inode: &mut Inode) {
     let group_runs = inode.mode & 0o010 != 0;

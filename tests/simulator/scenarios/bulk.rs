@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::join;
-use sluicefs_client::{Error, Filesystem, InodeId};
+use sluicefs_client::{Error, Filesystem, InodeId, Position};
 use sluicefs_proto::limits::SESSION_TERM;
 use sluicefs_proto::message::Code;
 
@@ -73,9 +73,11 @@ fn idle_leases_go_back_so_a_later_death_costs_nothing() {
 }
 
 #[test]
-fn a_loss_fails_the_next_rename_above_and_the_writers_next_marker() {
+fn a_loss_fails_the_next_rename_above_and_whatever_the_writer_vouches_with() {
     play(|world, [writer, other]| async move {
+        let latest = writer.save("latest", b"old").await.unwrap();
         let folder = writer.fill_draft().await;
+        let latest = writer.change(latest, Position::At(0), b"new").await;
         let publish = async {
             let began = world.now();
             assert_eq!(other.rename("draft", "final").await.unwrap_err().code(), Some(Code::Lost));
@@ -85,10 +87,17 @@ fn a_loss_fails_the_next_rename_above_and_the_writers_next_marker() {
         let kept = other.count(folder).await;
         assert!(kept < FILES && writer.count(folder).await == kept);
 
-        // A call that has nothing to do with them hears of it first.
         let lost = Err(Error::FilesLost(Box::new(Error::SessionLost)));
-        let unrelated = writer.run(|fs| async move { fs.unlink(&USER, ROOT, b"missing").await });
-        assert_eq!(unrelated.await, lost);
+        assert_eq!(writer.run(|_| latest.close()).await, lost);
+        assert_eq!(other.load("latest").await.unwrap(), b"old");
+        // Several programs may be there to hear of it.
+        for _ in 0..2 {
+            assert_eq!(
+                writer.run(move |fs| async move { fs.unlink(&USER, folder, b"0").await }).await,
+                lost
+            );
+        }
+        world.sleep(SESSION_TERM).await;
         assert_eq!(writer.save("marker", b"done").await.map(drop), lost);
         writer.save("marker", b"checked").await.unwrap();
         other.rename("draft", "final").await.unwrap();

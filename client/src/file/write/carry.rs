@@ -45,7 +45,7 @@ impl Stored {
 pub async fn carry(
     client: Arc<Client>,
     inode: Arc<OpenInode>,
-    Started { number, chunks }: Started,
+    Started { number, losses_before, chunks }: Started,
 ) {
     let timer = client.cluster.environment().clock.sleep(OPEN_FOR);
     let storing = async { store_stripe(&client, client.session().await?, chunks).await };
@@ -63,7 +63,7 @@ pub async fn carry(
     if inode.state.lock().writes.oldest(number).is_none() {
         return;
     }
-    let committed = match stored {
+    let committed = match client.bulk.check_no_loss_since(losses_before).and(stored) {
         Ok(stored) => commit(&client, &inode, number, stored).await,
         Err(error) => Err(error),
     };

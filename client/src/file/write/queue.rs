@@ -44,6 +44,8 @@ pub struct Uncommitted {
 /// A stripe that needs a task to carry it.
 pub struct Started {
     pub number: u64,
+    /// How often files that were made in bulk had been lost by then.
+    pub losses_before: u64,
     pub chunks: mpsc::UnboundedReceiver<Outgoing>,
 }
 
@@ -93,7 +95,7 @@ impl WriteBehind {
             appends: false,
             chunker: Some(chunker),
         });
-        Started { number, chunks }
+        Started { number, losses_before: client.bulk.count_losses(), chunks }
     }
 
     /// Ends the open stripe, if there is one, and returns the number of the last stripe.

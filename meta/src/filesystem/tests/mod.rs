@@ -3,10 +3,12 @@
 
 mod batches;
 mod extents;
+mod links;
 mod listings;
 mod model;
 mod names;
 mod orphans;
+mod packs;
 mod permissions;
 mod usage;
 
