@@ -31,8 +31,8 @@ pub enum Error {
     /// The session expired during the call. A change may or may not have happened.
     #[error("the client was cut off for so long that its session ended, with changes unsaved")]
     SessionLost,
-    /// Small files that had been made in bulk and closed were lost, for this reason.
-    #[error("files that had just been made and closed were not saved: {0}")]
+    /// Small files that had been made in bulk and closed, or removals, were lost for this reason.
+    #[error("files that had just been made or removed in bulk were not saved: {0}")]
     FilesLost(Box<Error>),
     /// No set has room.
     #[error("the cluster's devices are full; delete something")]

@@ -37,7 +37,7 @@ pub const MAX_WRITE_LEASES: usize = 4096;
 pub const MAX_RESERVED_BYTES: u64 = 256 << 20;
 /// Files below this size can be created under a write lease, and listings carry their maps.
 pub const SMALL_FILE_BYTES: u64 = 1 << 20;
-/// The most files in one pack.
+/// The most files that one pack records and removes.
 pub const MAX_PACK_FILES: usize = 2048;
 /// The most directories that those can be in.
 pub const MAX_PACK_DIRECTORIES: usize = 256;

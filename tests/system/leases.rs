@@ -198,3 +198,25 @@ fn a_folder_whose_writer_is_cut_off_in_bulk_is_not_published_without_a_word() {
     assert_eq!(count("b"), kept);
     publish().unwrap();
 }
+
+#[test]
+fn files_that_are_removed_in_bulk_are_gone_everywhere_at_once() {
+    let Some(rig) = mounted() else { return };
+    fill(&rig.path("a/set"), 600);
+    fs::hard_link(rig.path("a/set/100"), rig.path("a/kept")).unwrap();
+    let remove = |names: std::ops::Range<u32>| {
+        names.for_each(|n| fs::remove_file(rig.path(format!("a/set/{n}"))).unwrap())
+    };
+    let held = ["a", "b"].map(|mount| File::open(rig.path(format!("{mount}/set/299"))).unwrap());
+    // No write lease is granted so soon after a recall.
+    std::thread::sleep(Duration::from_secs(7));
+    remove(0..300);
+    assert_eq!(held[1].metadata().unwrap().nlink(), 0);
+    assert!(!rig.path("a/set/298").exists() && !rig.path("b/set/298").exists());
+    assert_eq!(held[0].metadata().unwrap().nlink(), 0);
+    assert_eq!(fs::metadata(rig.path("b/kept")).unwrap().nlink(), 1);
+    fs::write(rig.path("a/set/297"), "again").unwrap();
+    remove(300..600);
+    assert_eq!(fs::read_dir(rig.path("b/set")).unwrap().count(), 1);
+    assert_eq!(rig.text("b/set/297"), "again");
+}

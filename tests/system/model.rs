@@ -144,7 +144,9 @@ fn burst(folder: &Path, rng: &mut Rng) -> io::Result<()> {
             _ => {}
         }
     }
-    Ok(())
+    // Sometimes enough of them go again to be removed in bulk.
+    let removed = if rng.bool() { rng.u64(35..50) } else { 0 };
+    (0..removed).try_for_each(|number| fs::remove_file(folder.join(format!("{prefix}-{number}"))))
 }
 
 #[test]

@@ -11,9 +11,10 @@ use sluicefs_proto::limits::{
     MAX_PACK_DIRECTORIES, MAX_PACK_FILES, MAX_REQUEST_BYTES, MAX_STRIPE_CHUNKS, SMALL_FILE_BYTES,
 };
 use sluicefs_proto::message::operation::Kind;
-use sluicefs_proto::message::{Caller, Inode, Pack, PackedFile, ReturnWriteLeases};
+use sluicefs_proto::message::{Caller, Inode, Pack, PackedFile, PackedRemoval, ReturnWriteLeases};
 
-use super::leases::{IDLE, Stage};
+use super::leases::Stage;
+use super::pace::IDLE;
 use super::{Bulk, State};
 use crate::error::{Error, Result, malformed};
 use crate::file::{Chunker, store_stripe};
@@ -26,8 +27,21 @@ const LINGER: Duration = Duration::from_millis(500);
 const OWN_STRIPE_BYTES: usize = 256 << 10;
 const PACK_MESSAGE_BYTES: usize = MAX_REQUEST_BYTES / 2;
 
-/// Files on their way, each with its bytes.
-type Cargo = Vec<(PackedFile, Vec<u8>)>;
+/// What one pack is made from.
+#[derive(Default)]
+struct Cargo {
+    files: Vec<PackedFile>,
+    /// Each file's bytes.
+    contents: Vec<Vec<u8>>,
+    removals: Vec<PackedRemoval>,
+}
+
+/// What a pack has done.
+struct Landed {
+    created: Vec<Inode>,
+    removed: Vec<u64>,
+    reserved_bytes: u64,
+}
 
 enum Step {
     Land(Cargo),
@@ -70,18 +84,17 @@ impl Bulk {
         Step::Wait(due.map_or(pause, |due| due - now))
     }
 
-    /// `recorded` is as the group has them now.
-    fn landed(&self, client: &Client, recorded: &[Inode], reserved_bytes: u64) {
-        for inode in recorded {
+    fn landed(&self, client: &Client, Landed { created, removed, reserved_bytes }: Landed) {
+        for inode in &created {
             client.files.get(InodeId(inode.id)).inspect(|open| open.landed(inode));
         }
         let mut state = self.state.lock();
-        for inode in recorded {
-            let file = state.files.remove(&inode.id).expect("only this task removes a file");
-            state.leases.entry(inode.parent).and_modify(|lease| _ = lease.names.remove(&file.name));
-            state.pending_bytes -= inode.size;
+        for id in created.iter().map(|inode| inode.id).chain(removed) {
+            let file = state.files.remove(&id).expect("only this task removes a file");
+            state.leases.entry(file.inode.parent).and_modify(|it| _ = it.names.remove(&file.name));
+            state.pending_bytes -= file.inode.size;
+            state.settled += 1;
         }
-        state.settled += recorded.len() as u64;
         state.reserved_bytes = reserved_bytes;
     }
 
@@ -94,9 +107,9 @@ impl Bulk {
                 lease.stage = Stage::Leaving { lost: was_lost || !lease.names.is_empty() };
             }
             state.files.values_mut().for_each(|file| file.is_sealed = true);
-            state.files.keys().copied().collect()
+            state.files.iter().filter(|(_, file)| !file.is_removal).map(|(&id, _)| id).collect()
         };
-        tracing::error!("{} {error}", lost.len());
+        tracing::error!("{error} ({} new files)", lost.len());
         for id in lost {
             client.files.get(InodeId(id)).inspect(|open| open.lose(error.clone()));
         }
@@ -113,9 +126,9 @@ impl Bulk {
 impl State {
     /// Takes as many files from the front of the queue as one pack holds.
     fn cut(&mut self, limit_bytes: u64) -> Cargo {
-        let (mut cargo, mut directories) = (Cargo::new(), BTreeSet::new());
+        let (mut cargo, mut directories) = (Cargo::default(), BTreeSet::new());
         let (mut data_bytes, mut message_bytes) = (0, 0);
-        while cargo.len() < MAX_PACK_FILES
+        while cargo.files.len() + cargo.removals.len() < MAX_PACK_FILES
             && directories.len() < MAX_PACK_DIRECTORIES
             && message_bytes < PACK_MESSAGE_BYTES
             && data_bytes < limit_bytes
@@ -123,17 +136,28 @@ impl State {
         {
             let file = self.files.get_mut(&id).expect("a queued file is pending");
             file.is_sealed = true;
+            let (caller, name) = (Some(Caller::clone(&file.caller)), file.name.clone());
+            let Inode { parent, size, .. } = file.inode;
+            directories.insert(parent);
+            if file.is_removal {
+                let removal =
+                    PackedRemoval { caller, parent, name, inode: id, removed_ns: file.named_ns };
+                message_bytes += removal.encoded_len();
+                cargo.removals.push(removal);
+                continue;
+            }
+            let inode = Some(Inode { lease: 0, ..file.inode.clone() });
             let packed = PackedFile {
-                caller: Some(Caller::clone(&file.caller)),
-                name: file.name.clone(),
-                inode: Some(Inode { lease: 0, ..file.inode.clone() }),
-                created_ns: file.created_ns,
+                caller,
+                name,
+                inode,
+                created_ns: file.named_ns,
                 ..PackedFile::default()
             };
-            directories.insert(file.inode.parent);
-            data_bytes += file.inode.size;
+            data_bytes += size;
             message_bytes += packed.encoded_len();
-            cargo.push((packed, std::mem::take(&mut file.data)));
+            cargo.files.push(packed);
+            cargo.contents.push(std::mem::take(&mut file.data));
         }
         self.queued_bytes -= data_bytes;
         cargo
@@ -143,20 +167,20 @@ impl State {
 /// Which files go into each stripe.
 fn stow(cargo: &Cargo) -> Vec<Vec<usize>> {
     let mut by_directory = BTreeMap::<u64, Vec<usize>>::new();
-    for (place, (file, _)) in cargo.iter().enumerate().filter(|(_, (_, data))| !data.is_empty()) {
+    for (place, file) in cargo.files.iter().enumerate().filter(|(_, it)| it.attributes().size > 0) {
         by_directory.entry(file.attributes().parent).or_default().push(place);
     }
-    let bytes = |places: &Vec<usize>| places.iter().map(|&at| cargo[at].1.len()).sum::<usize>();
+    let bytes =
+        |places: &Vec<usize>| places.iter().map(|&at| cargo.contents[at].len()).sum::<usize>();
     let (mut stripes, few): (Vec<_>, Vec<_>) =
         by_directory.into_values().partition(|places| bytes(places) >= OWN_STRIPE_BYTES);
     stripes.extend((!few.is_empty()).then(|| few.concat()));
     stripes
 }
 
-/// Returns the files' inodes, and the session's reserve.
-async fn land(client: &Client, session: &Arc<Session>, cargo: Cargo) -> Result<(Vec<Inode>, u64)> {
+async fn land(client: &Client, session: &Arc<Session>, cargo: Cargo) -> Result<Landed> {
     let stripes = stow(&cargo);
-    let (mut files, mut contents): (Vec<_>, Vec<_>) = cargo.into_iter().unzip();
+    let Cargo { mut files, mut contents, removals } = cargo;
     let mut storing = Vec::new();
     for places in &stripes {
         let (mut chunker, chunks) = Chunker::new(client);
@@ -178,13 +202,15 @@ async fn land(client: &Client, session: &Arc<Session>, cargo: Cargo) -> Result<(
     for (places, record) in stripes.iter().zip(&records) {
         places.iter().for_each(|&place| files[place].stripe = record.id);
     }
-    let mut inodes: Vec<Inode> = files.iter().map(|file| file.recorded(0).0).collect();
-    let pack = Pack { stripes: records, files, reserve_bytes: client.bulk.reserve_bytes };
+    let mut created: Vec<Inode> = files.iter().map(|file| file.recorded(0).0).collect();
+    let removed = removals.iter().map(|removal| removal.inode).collect();
+    let reserve_bytes = if files.is_empty() { 0 } else { client.bulk.reserve_bytes };
+    let pack = Pack { stripes: records, files, reserve_bytes, removals };
     let outcome = session.submit(&Caller::default(), Kind::Pack(pack)).await?;
     stored.iter_mut().for_each(|(stored, _)| stored.reservation.committed = true);
     let index = outcome.changed.first().ok_or_else(|| malformed("directory"))?.version;
-    inodes.iter_mut().for_each(|inode| (inode.version, inode.data_version) = (index, index));
-    Ok((inodes, outcome.reserved_bytes.unwrap_or(0)))
+    created.iter_mut().for_each(|inode| (inode.version, inode.data_version) = (index, index));
+    Ok(Landed { created, removed, reserved_bytes: outcome.reserved_bytes.unwrap_or(0) })
 }
 
 /// Runs for as long as the client does.
@@ -201,7 +227,7 @@ pub async fn land_packs(client: Weak<Client>) {
         match (step, session) {
             (Step::Land(cargo), Some(session)) => {
                 match land(&client, &session, cargo).await {
-                    Ok((inodes, reserved_bytes)) => bulk.landed(&client, &inodes, reserved_bytes),
+                    Ok(landed) => bulk.landed(&client, landed),
                     Err(error) => bulk.lose_all(&client, Error::FilesLost(Box::new(error))),
                 }
                 bulk.settled.notify(usize::MAX);

@@ -1,6 +1,6 @@
 //! When to ask for a write lease, and giving it back.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,23 +8,21 @@ use sluicefs_proto::limits::MAX_WRITE_LEASES;
 use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::{Caller, Outcome, ReturnWriteLeases, TakeWriteLease};
 
+use super::pace::{IDLE, Pace, Work};
+use super::pending::Pending;
 use super::{Bulk, State};
 use crate::error::{Error, Result};
 use crate::filesystem::Client;
 use crate::session::Session;
 
-/// A client is creating in bulk once it has made this many files within a second.
-const BULK_FILES: usize = 32;
-const BULK_WITHIN: Duration = Duration::from_secs(1);
-/// It stops being so, and a lease is returned, after this long with no new file.
-pub(super) const IDLE: Duration = Duration::from_secs(2);
 /// A lease that was refused is not asked for again for this long.
 const REFUSED_FOR: Duration = Duration::from_secs(5);
 /// Devices set nothing aside, so files are left pending only while the filesystem has this many
-/// reserves free, and this fraction of its size, by a look no older than this.
+/// reserves free, and this fraction of its size.
 const FREE_RESERVES: u64 = 8;
 const FREE_FRACTION: u64 = 50;
-const LOOK_AGAIN: Duration = Duration::from_secs(1);
+/// Removals are worth a lease only in a directory that has had this many entries.
+const WORTH_EMPTYING: u64 = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Stage {
@@ -42,31 +40,8 @@ pub(super) struct Lease {
     pub used: Duration,
     /// Its pending files.
     pub names: BTreeMap<Vec<u8>, u64>,
-    /// When the last of them was made.
+    /// When the last of them was made or removed.
     pub changed_ns: i64,
-}
-
-#[derive(Default)]
-pub(super) struct Pace {
-    recent: VecDeque<Duration>,
-    bulk_until: Duration,
-    /// When the free space was last looked at, and whether there was plenty.
-    looked: Option<Duration>,
-    has_space: bool,
-}
-
-impl Pace {
-    fn count(&mut self, now: Duration) {
-        self.recent.push_back(now);
-        let first = (self.recent.len() >= BULK_FILES).then(|| self.recent.pop_front()).flatten();
-        if now < self.bulk_until || first.is_some_and(|first| now <= first + BULK_WITHIN) {
-            self.bulk_until = now + IDLE;
-        }
-    }
-
-    pub fn allows_bulk(&self, now: Duration) -> bool {
-        now < self.bulk_until && self.has_space
-    }
 }
 
 /// A lease that has been asked for. If this is dropped with no answer, the lease is given back.
@@ -101,8 +76,22 @@ impl Drop for Asking<'_> {
 }
 
 impl State {
-    pub(super) fn is_of(&self, session: &Session) -> bool {
+    fn is_of(&self, session: &Session) -> bool {
         self.session.as_ref().is_some_and(|own| own.id() == session.id())
+    }
+
+    /// The directory's lease, if it allows this now.
+    pub(super) fn lease_for(
+        &mut self,
+        session: &Session,
+        (directory, name): (u64, &[u8]),
+        work: Work,
+        now: Duration,
+    ) -> Option<&mut Lease> {
+        let is_allowed = self.is_of(session) && self.pace.is_bulk(work, now);
+        let lease = self.leases.get_mut(&directory)?;
+        (is_allowed && lease.stage == Stage::Held && !lease.names.contains_key(name))
+            .then_some(lease)
     }
 
     /// Makes these the leases of `session`, unless an earlier one still has some.
@@ -134,35 +123,39 @@ impl State {
     }
 }
 
+impl Lease {
+    pub fn add(&mut self, file: &Pending, now: Duration) {
+        self.names.insert(file.name.clone(), file.inode.id);
+        (self.used, self.changed_ns) = (now, file.named_ns);
+    }
+}
+
 fn lease(stage: Stage, used: Duration) -> Lease {
     Lease { stage, used, names: BTreeMap::new(), changed_ns: 0 }
 }
 
 impl Bulk {
-    /// Counts a file that is about to be made. Once they come in bulk, it gets the directory's lease.
+    /// Counts a file that is about to be made or removed. Once they come in bulk, it gets the directory's lease.
     pub async fn prepare(
         &self,
         client: &Client,
         session: &Arc<Session>,
         caller: &Caller,
         directory: u64,
+        work: Work,
     ) -> Result<()> {
-        let now = self.clock.now();
-        let must_look = {
-            let pace = &mut self.state.lock().pace;
-            pace.count(now);
-            let is_due =
-                now < pace.bulk_until && pace.looked.is_none_or(|then| now > then + LOOK_AGAIN);
-            pace.looked = if is_due { Some(now) } else { pace.looked };
-            is_due
-        };
+        let must_look = self.state.lock().pace.count(work, self.clock.now());
         if must_look {
             let space = client.space().await?;
             let plenty =
                 (FREE_RESERVES * self.reserve_bytes).max(space.total_bytes / FREE_FRACTION);
             self.state.lock().pace.has_space = space.free_bytes >= plenty;
         }
-        if let Some(asking) = self.ask(session, directory) {
+        let is_large =
+            || client.cache.map(directory)?.inode.filter(|it| it.last_cursor > WORTH_EMPTYING);
+        if (work == Work::Creating || is_large().is_some())
+            && let Some(asking) = self.ask(session, directory, work)
+        {
             let take = TakeWriteLease { directory, reserve_bytes: asking.reserve_bytes };
             asking.answer(&session.submit(caller, Kind::TakeWriteLease(take)).await);
         }
@@ -171,15 +164,16 @@ impl Bulk {
     }
 
     /// `None` unless the directory's lease is worth asking for.
-    pub fn ask(&self, session: &Arc<Session>, directory: u64) -> Option<Asking<'_>> {
+    pub fn ask(&self, session: &Arc<Session>, directory: u64, work: Work) -> Option<Asking<'_>> {
         let (now, mut state) = (self.clock.now(), self.state.lock());
-        let is_wanted = state.pace.allows_bulk(now)
+        let is_wanted = state.pace.is_bulk(work, now)
             && !state.leases.contains_key(&directory)
             && state.leases.len() < MAX_WRITE_LEASES
             && state.adopt(session);
         is_wanted.then(|| {
             state.leases.insert(directory, lease(Stage::Asked, now));
-            Asking { bulk: self, directory, reserve_bytes: self.reserve_bytes }
+            let reserve_bytes = if work == Work::Creating { self.reserve_bytes } else { 0 };
+            Asking { bulk: self, directory, reserve_bytes }
         })
     }
 
@@ -221,23 +215,5 @@ impl Bulk {
             directories.iter().for_each(|directory| _ = state.leases.remove(directory));
             self.settled.notify(usize::MAX);
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_dozens_of_files_in_quick_succession_are_bulk_and_only_until_a_pause() {
-        let run = |pace: &mut Pace, from_ms: u64, step_ms: u64, count: u64| {
-            let times = (0..count).map(|n| Duration::from_millis(from_ms + n * step_ms));
-            times.filter(|&now| (pace.count(now), pace.allows_bulk(now)).1).count()
-        };
-        let mut pace = Pace { has_space: true, ..Pace::default() };
-        assert_eq!(run(&mut pace, 0, 100, 100), 0);
-        assert_eq!(run(&mut pace, 20_000, 1, 40), 9);
-        assert_eq!(run(&mut pace, 21_000, 1000, 5), 5);
-        assert_eq!(run(&mut pace, 30_000, 1, 31), 0);
     }
 }

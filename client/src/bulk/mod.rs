@@ -1,5 +1,6 @@
 //! Small files that are made in bulk. Under a write lease on its directory, such a file is created,
 //! written and closed in memory. It is `pending` until it lands, with many others, in a pack.
+//! Files that are removed in bulk go the same way.
 //!
 //! Packs land in the order that their files were closed, and every other change that this client
 //! makes waits for the files before it. Reading a pending file lands it first.
@@ -7,6 +8,7 @@
 mod landing;
 mod leases;
 mod losses;
+mod pace;
 mod pending;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -17,8 +19,10 @@ use event_listener::Event;
 use sluicefs_proto::limits::MAX_PACK_FILES;
 
 pub use self::landing::land_packs;
-use self::leases::{Lease, Pace};
+use self::leases::Lease;
 use self::losses::Losses;
+use self::pace::Pace;
+pub use self::pace::Work;
 use self::pending::Pending;
 use crate::environment::Clock;
 use crate::lock::Mutex;

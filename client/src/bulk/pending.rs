@@ -4,25 +4,34 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sluicefs_proto::limits::SMALL_FILE_BYTES;
-use sluicefs_proto::message::{Caller, Create, Inode, SetAttributes};
+use sluicefs_proto::message::{Caller, Create, Inode, Remove, SetAttributes, mode};
 use sluicefs_proto::posix::{access, attributes};
 
-use super::leases::Stage;
-use super::{Bulk, State};
+use super::{Bulk, State, Work};
 use crate::cache::Cache;
 use crate::error::Result;
 use crate::file::Position;
 use crate::session::Session;
 
+#[derive(Default)]
 pub(super) struct Pending {
     pub name: Vec<u8>,
     /// Who last set its owner.
     pub caller: Arc<Caller>,
     pub inode: Inode,
     pub data: Vec<u8>,
-    pub created_ns: i64,
+    /// When its name was made or removed.
+    pub named_ns: i64,
+    /// Of its inode, only the id and the parent count then.
+    pub is_removal: bool,
     /// It lands as it is. What is done to it from now on takes the usual way, and so waits for that.
     pub is_sealed: bool,
+}
+
+impl Pending {
+    fn created(&self) -> Option<Inode> {
+        (!self.is_removal).then(|| self.inode.clone())
+    }
 }
 
 impl State {
@@ -58,39 +67,63 @@ impl Bulk {
         caller: &Arc<Caller>,
         op: &Create,
     ) -> Result<Option<Inode>> {
-        let (now, mut guard) = (self.clock.now(), self.state.lock());
-        let state = &mut *guard;
+        let (now, mut state) = (self.clock.now(), self.state.lock());
         state.losses.report(now)?;
-        let may_create = state.is_of(session) && state.pace.allows_bulk(now);
-        let is_open = |stage| may_create && stage == Stage::Held;
-        let Some(lease) = state.leases.get_mut(&op.parent).filter(|it| is_open(it.stage)) else {
-            return Ok(None);
-        };
+        let lease = state.lease_for(session, (op.parent, &op.name), Work::Creating, now);
         // Under this lock, so that a change which the cache hears of later finds the file pending.
-        let directory = cache.directory_without(op.parent, &op.name);
-        let Some(directory) = directory.filter(|_| !lease.names.contains_key(&op.name)) else {
-            return Ok(None);
-        };
+        let found =
+            lease.and_then(|lease| Some((lease, cache.lookup_to_change(op.parent, &op.name)?)));
+        let Some((lease, (directory, None))) = found else { return Ok(None) };
         access::check_search(caller, &directory, &op.name)?;
-        let inode = attributes::new_inode(caller, &directory, op, self.clock.unix_ns())?;
-        let inode = Inode { lease: directory.lease, ..inode };
-        lease.names.insert(op.name.clone(), inode.id);
-        (lease.used, lease.changed_ns) = (now, inode.ctime_ns);
-        let (name, caller, data) = (op.name.clone(), Arc::clone(caller), Vec::new());
-        state.files.insert(
-            inode.id,
-            Pending {
-                name,
-                caller,
-                inode: inode.clone(),
-                data,
-                created_ns: inode.ctime_ns,
-                is_sealed: false,
-            },
-        );
+        let named_ns = self.clock.unix_ns();
+        let inode = Inode {
+            lease: directory.lease,
+            ..attributes::new_inode(caller, &directory, op, named_ns)?
+        };
+        let (name, caller) = (op.name.clone(), Arc::clone(caller));
+        let file = Pending { name, caller, inode: inode.clone(), named_ns, ..Pending::default() };
+        lease.add(&file, now);
+        state.files.insert(inode.id, file);
         state.open.insert(inode.id, now);
-        self.prompt(state);
         Ok(Some(inode))
+    }
+
+    /// Removes a file's only name here, on the same terms. False if it must go the usual way.
+    pub fn remove(
+        &self,
+        cache: &Cache,
+        session: &Session,
+        caller: &Caller,
+        op: &Remove,
+    ) -> Result<bool> {
+        let (now, mut state) = (self.clock.now(), self.state.lock());
+        state.losses.report(now)?;
+        let lease = state.lease_for(session, (op.parent, &op.name), Work::Removing, now);
+        let found =
+            lease.and_then(|lease| Some((lease, cache.lookup_to_change(op.parent, &op.name)?)));
+        let Some((lease, (directory, Some(inode)))) = found else { return Ok(false) };
+        // No lease stops another client from changing the file's owner.
+        let is_guarded = directory.mode & mode::STICKY != 0 && !access::owns(caller, &directory);
+        if is_guarded || inode.cover() != op.parent {
+            return Ok(false);
+        }
+        access::check_search(caller, &directory, &op.name)?;
+        access::check_removal(caller, &directory, &inode)?;
+        let file = Pending {
+            name: op.name.clone(),
+            caller: Arc::new(caller.clone()),
+            inode: Inode { id: inode.id, parent: op.parent, ..Inode::default() },
+            named_ns: self.clock.unix_ns(),
+            is_removal: true,
+            is_sealed: true,
+            data: Vec::new(),
+        };
+        lease.add(&file, now);
+        state.files.insert(inode.id, file);
+        state.open.insert(inode.id, now);
+        state.enqueue(inode.id, now);
+        self.prompt(&state);
+        Ok(true)
     }
 
     /// False if the write must take the usual way.
@@ -140,21 +173,21 @@ impl Bulk {
         Ok(Some(file.inode.clone()))
     }
 
-    /// Gives the file its place among those that are to land. False if it is not pending.
-    pub fn close(&self, id: u64) -> bool {
+    /// Gives the file its place among those that are to land, if it is pending.
+    pub fn close(&self, id: u64) {
         let mut state = self.state.lock();
         state.enqueue(id, self.clock.now());
         self.prompt(&state);
-        state.files.contains_key(&id)
     }
 
     pub fn inode(&self, id: u64) -> Option<Inode> {
-        self.state.lock().files.get(&id).map(|file| file.inode.clone())
+        self.state.lock().files.get(&id)?.created()
     }
 
-    pub fn lookup(&self, parent: u64, name: &[u8]) -> Option<Inode> {
+    /// `None` if nothing is pending for the name, and `Some(None)` if it is being removed.
+    pub fn lookup(&self, parent: u64, name: &[u8]) -> Option<Option<Inode>> {
         let state = self.state.lock();
-        Some(state.files[state.leases.get(&parent)?.names.get(name)?].inode.clone())
+        Some(state.files[state.leases.get(&parent)?.names.get(name)?].created())
     }
 
     /// Gives a directory the times that its pending files will.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::response::Answer;
-use sluicefs_proto::message::{Entry, FileMap, Inode, Outcome, Pack, Query, query};
+use sluicefs_proto::message::{Entry, FileMap, Inode, Outcome, Pack, PackedRemoval, Query, query};
 
 use super::{Cache, State};
 
@@ -89,6 +89,15 @@ impl State {
         directory.filter(|inode| self.offer(asked, inode, None)).map(|inode| inode.id)
     }
 
+    fn remove_packed(&mut self, removal: &PackedRemoval, version: u64) {
+        self.store.forget(removal.inode);
+        self.disturbances.change(&Inode { id: removal.inode, version, ..Inode::default() });
+        if self.store.get(removal.parent).is_some() {
+            self.store
+                .name(removal.parent, &Entry { name: removal.name.clone(), ..Entry::default() });
+        }
+    }
+
     /// Each file was given the next cursor of its directory.
     fn add_pack(&mut self, asked: Moment, pack: &Pack, directories: &[Inode]) {
         let mut places: BTreeMap<u64, (&Inode, u64)> =
@@ -171,6 +180,8 @@ impl Cache {
         }
         if let Kind::Pack(pack) = kind {
             state.add_pack(asked, pack, &outcome.changed);
+            let version = outcome.changed.first().map_or(u64::MAX, |directory| directory.version);
+            pack.removals.iter().for_each(|removal| state.remove_packed(removal, version));
         }
         state.store.trim(self.limit_files);
     }

@@ -103,13 +103,10 @@ impl Cache {
         })
     }
 
-    /// The directory, if the name is free there and nothing under way could take it.
-    pub fn directory_without(&self, parent: u64, name: &[u8]) -> Option<Inode> {
-        self.read(|state, _| {
-            let is_free = state.store.find(parent, name)? == 0;
-            let stays = !state.changing.contains_key(&SOME_DIRECTORY);
-            state.usable(parent).filter(|_| is_free && stays).map(Kept::inode)
-        })
+    /// The same, if nothing that is under way could remove the directory.
+    pub fn lookup_to_change(&self, parent: u64, name: &[u8]) -> Option<(Inode, Option<Inode>)> {
+        let stays = !self.state.lock().changing.contains_key(&SOME_DIRECTORY);
+        self.lookup(parent, name).filter(|_| stays)
     }
 
     pub fn list(&self, id: u64, after: u64, limit: usize) -> Option<Listing> {
@@ -124,6 +121,12 @@ impl Cache {
     /// Whether a long page from this cursor on is likely to be kept.
     pub fn wants_page(&self, directory: u64, after: u64) -> bool {
         self.read(|state, _| Some(state.store.would_extend(directory, after))) == Some(true)
+    }
+
+    /// The pages that whoever is given this one will probably want next: each a directory and a
+    /// cursor.
+    pub fn pages_ahead(&self, directory: &Inode, after: u64) -> Vec<(u64, u64)> {
+        self.read(|state, _| Some(state.store.pages_ahead(directory, after))).unwrap_or_default()
     }
 
     /// Counts a lookup that missed. Once a page would pay, it returns the cursor to list from.

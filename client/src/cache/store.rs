@@ -5,7 +5,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use prost::Message;
-use sluicefs_proto::limits::FIRST_CURSOR;
+use sluicefs_proto::limits::{FIRST_CURSOR, MAX_LISTING_ENTRIES};
 use sluicefs_proto::message::{Entry, FileMap, Inode, Listed};
 
 /// A map with more extents than this is not kept.
@@ -15,6 +15,9 @@ const MAX_EXTENTS: usize = 4;
 const MISSES_FOR_PAGE: [u32; 3] = [2, 8, 256];
 /// An inode with a long ACL or target counts as one for each this many bytes.
 const ENCODED_BYTES: usize = 200;
+/// How many directories are fetched ahead of a walk, and how many entries are searched for the next.
+const WALK_AHEAD: usize = 4;
+const WALK_SEARCH: usize = 64;
 /// The `listed_through` of a directory whose entries are all known.
 const ALL: u64 = u64::MAX;
 
@@ -44,6 +47,10 @@ struct Subject {
     listed_through: u64,
     misses: u32,
     page_asked: Option<u64>,
+    /// How many of its directories have been listed, and the cursor up to which they have been
+    /// fetched ahead.
+    children_listed: usize,
+    walked_through: u64,
     used: u64,
 }
 
@@ -183,6 +190,37 @@ impl Store {
         (complete || !entries.is_empty()).then_some((entries, complete))
     }
 
+    /// Counts a page of a listing. Returns the next one, if that will soon be wanted, and the first
+    /// of some siblings if they are being listed in turn.
+    pub fn pages_ahead(&mut self, directory: &Inode, after: u64) -> Vec<(u64, u64)> {
+        let through =
+            |store: &Self, id| store.subjects.get(&id).map_or(ALL, |it| it.listed_through);
+        let known = through(self, directory.id);
+        let is_near = (after.saturating_add(1)..=after.saturating_add(MAX_LISTING_ENTRIES.into()))
+            .contains(&known);
+        let mut pages =
+            Vec::from_iter((after > 0 && known != ALL && is_near).then_some((directory.id, known)));
+        let Some(parent) = self.subjects.get(&directory.parent).filter(|_| after == 0) else {
+            return pages;
+        };
+        let wanted = [0, WALK_AHEAD].get(parent.children_listed).copied().unwrap_or(1);
+        let mut walked_through = parent.walked_through;
+        for (&cursor, name) in parent.by_cursor.range(walked_through + 1..).take(WALK_SEARCH) {
+            if pages.len() == wanted {
+                break;
+            }
+            let id = parent.names[name].0;
+            let is_unlisted =
+                through(self, id) == 0 && self.get(id).is_some_and(|it| it.inode().is_directory());
+            pages.extend(is_unlisted.then_some((id, 0)));
+            walked_through = cursor;
+        }
+        let parent = self.subject(directory.parent);
+        (parent.children_listed, parent.walked_through) =
+            (parent.children_listed + 1, walked_through);
+        pages
+    }
+
     /// Counts a lookup that missed. Once enough have, it returns the cursor to list from.
     pub fn count_miss(&mut self, directory: u64) -> Option<u64> {
         let subject = self.subjects.get_mut(&directory).filter(|it| it.listed_through != ALL)?;
@@ -247,6 +285,29 @@ mod tests {
         assert_eq!(store.find(1, b"x"), Some(0));
         store.forget(104);
         assert_eq!(page(&store, 0), None);
+    }
+
+    #[test]
+    fn a_second_directory_that_is_listed_starts_a_walk_of_its_siblings() {
+        let mut store = Store::default();
+        let folder = |id| Inode {
+            id,
+            parent: 1,
+            mode: mode::DIRECTORY,
+            links: 2,
+            last_cursor: 9,
+            ..Inode::default()
+        };
+        add_file(&mut store, 1, 3);
+        for id in 10..20 {
+            store.keep(&folder(id), None);
+            store.name(1, &Entry { name: id.to_string().into(), inode: id, cursor: id });
+        }
+        let mut list = |id| {
+            store.mark_listed(id, 0, None);
+            store.pages_ahead(&folder(id), 0).into_iter().map(|(id, _)| id).collect::<Vec<_>>()
+        };
+        assert_eq!([list(10), list(11), list(12)], [vec![], vec![12, 13, 14, 15], vec![16]]);
     }
 
     #[test]

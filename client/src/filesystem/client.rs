@@ -1,8 +1,11 @@
 //! What the handles of one filesystem share, and the session that keeps it alive.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use futures::FutureExt;
+use futures::channel::oneshot;
+use futures::future::Shared;
 use sluicefs_fabric::BufferPool;
 use sluicefs_proto::id::{FilesystemId, GroupId, InodeId};
 use sluicefs_proto::message::operation::Kind;
@@ -29,6 +32,8 @@ pub struct Client {
     pub stripes: Arc<StripeIo>,
     pub files: Arc<OpenTable>,
     pub cache: Arc<Cache>,
+    /// By directory: ends when the page of it that is being fetched ahead has come.
+    pub(super) pages_coming: Mutex<BTreeMap<u64, Shared<oneshot::Receiver<()>>>>,
     pub bulk: Arc<Bulk>,
     pub losses: Losses,
     pub pool: BufferPool,
@@ -55,6 +60,7 @@ impl Client {
             stripes,
             files,
             cache,
+            pages_coming: Mutex::default(),
             bulk: Bulk::new(Arc::clone(clock), options.memory_bytes),
             losses: Losses::default(),
             pool: BufferPool::new(share_bytes),
@@ -137,7 +143,11 @@ impl Client {
 
     /// As it is committed, or pending.
     pub async fn get_inode(&self, id: InodeId) -> Result<Inode> {
-        match self.bulk.inode(id.0).or_else(|| self.cache.map(id.0)?.inode) {
+        if let Some(pending) = self.bulk.inode(id.0) {
+            return Ok(pending);
+        }
+        self.bulk.settle_file(id.0).await;
+        match self.cache.map(id.0).and_then(|map| map.inode) {
             Some(inode) => Ok(inode),
             None => {
                 self.query(&Caller::default(), query::Kind::GetInode(GetInode { inode: id.0 }))

@@ -7,6 +7,7 @@ use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::{Caller, Code, Create, Inode, Link, SetAttributes, mode};
 
 use super::{Filesystem, only_inode};
+use crate::bulk::Work;
 use crate::error::{Error, Result};
 use crate::file::{File, Held, OpenOptions};
 use crate::session::Session;
@@ -105,7 +106,7 @@ impl Filesystem {
         client.check_writable()?;
         let session = client.session().await?;
         if client.manner.leases {
-            client.bulk.prepare(client, &session, &caller, place.0.0).await?;
+            client.bulk.prepare(client, &session, &caller, place.0.0, Work::Creating).await?;
             client.bulk.report_loss_in(client, place.0).await?;
         }
         let create = new_entry(&session, place, mode::FILE, mode).await?;
@@ -130,7 +131,7 @@ impl Filesystem {
         client.check_writable()?;
         let session = client.session().await?;
         let create = new_entry(&session, (parent, name), mode::DIRECTORY, mode.into()).await?;
-        let asking = client.bulk.ask(&session, create.inode);
+        let asking = client.bulk.ask(&session, create.inode, Work::Creating);
         let reserve_bytes = asking.as_ref().map_or(0, |asking| asking.reserve_bytes);
         let kind = Kind::Create(Create { reserve_bytes, ..create });
         // An empty directory promises nothing, so it needn't wait for the files that are pending.

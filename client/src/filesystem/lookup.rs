@@ -1,5 +1,9 @@
 //! Finding and listing names.
 
+use std::collections::btree_map::Entry;
+
+use futures::FutureExt;
+use futures::channel::oneshot;
 use sluicefs_proto::id::InodeId;
 use sluicefs_proto::limits::MAX_LISTING_ENTRIES;
 use sluicefs_proto::message::{Caller, Code, Found, Inode, List, Listing, Lookup, mode, query};
@@ -19,7 +23,7 @@ impl Filesystem {
         let client = &self.0;
         if let Some(pending) = client.bulk.lookup(parent.0, name) {
             access::check_search(caller, &client.get_inode(parent).await?, name)?;
-            return Ok(Some(pending));
+            return Ok(pending);
         }
         let mut known = client.cache.lookup(parent.0, name);
         // Whoever looks up a few of a directory's names usually goes on to the rest.
@@ -51,6 +55,24 @@ impl Filesystem {
         self.0.query(caller, query::Kind::List(list)).await
     }
 
+    fn fetch_ahead(&self, caller: &Caller, (directory, after): (u64, u64)) {
+        let (fetched, coming) = oneshot::channel::<()>();
+        match self.0.pages_coming.lock().entry(directory) {
+            Entry::Vacant(place) => place.insert(coming.shared()),
+            Entry::Occupied(_) => return,
+        };
+        let (this, caller) = (self.clone(), caller.clone());
+        let fetch = async move {
+            // Whoever needs the page asks for it again, and gets the error.
+            _ = this
+                .fetch_page(&caller, InodeId(directory), after, MAX_LISTING_ENTRIES, true)
+                .await;
+            this.0.pages_coming.lock().remove(&directory);
+            drop(fetched);
+        };
+        self.0.cluster.environment().clock.spawn(fetch.boxed());
+    }
+
     /// Up to `limit` entries whose cursors follow `after`, oldest first. Start from zero.
     pub async fn list(
         &self,
@@ -62,7 +84,13 @@ impl Filesystem {
         let (client, limit) = (&self.0, limit.clamp(1, MAX_LISTING_ENTRIES));
         client.bulk.settle_directory(directory.0).await;
         let is_open = |it: &Inode| access::allows(caller, it, mode::READ | mode::EXECUTE);
-        let cached = client.cache.list(directory.0, after, limit as usize);
+        let mut cached = client.cache.list(directory.0, after, limit as usize);
+        let coming =
+            cached.is_none().then(|| client.pages_coming.lock().get(&directory.0).cloned());
+        if let Some(coming) = coming.flatten() {
+            _ = coming.await;
+            cached = client.cache.list(directory.0, after, limit as usize);
+        }
         let mut listing = match cached.filter(|it| it.directory.as_ref().is_some_and(is_open)) {
             Some(listing) => listing,
             None if client.cache.wants_page(directory.0, after) => {
@@ -74,6 +102,9 @@ impl Filesystem {
             }
             None => self.fetch_page(caller, directory, after, limit, false).await?,
         };
+        for page in listing.directory.iter().flat_map(|it| client.cache.pages_ahead(it, after)) {
+            self.fetch_ahead(caller, page);
+        }
         for map in listing.entries.iter_mut().flat_map(|listed| &mut listed.map) {
             // One that may not be searched for has only its type.
             if let Some(inode) = map.inode.take_if(|inode| inode.links > 0) {

@@ -135,8 +135,11 @@ impl Filesystem {
     /// The same for a name, whose cover is its directory.
     pub fn name_lease_left(&self, parent: InodeId, name: &[u8], id: InodeId) -> Duration {
         let Client { cache, bulk, .. } = &*self.0;
-        let is_pending = || bulk.lookup(parent.0, name).is_some_and(|pending| pending.id == id.0);
-        let committed = cache.name_left(parent.0, name, id.0);
+        let is_pending =
+            || bulk.lookup(parent.0, name).flatten().is_some_and(|pending| pending.id == id.0);
+        let committed = cache
+            .name_left(parent.0, name, id.0)
+            .filter(|_| bulk.lookup(parent.0, name) != Some(None));
         committed
             .or_else(|| is_pending().then(|| cache.inode_left(parent.0, None))?)
             .unwrap_or_default()

@@ -6,6 +6,7 @@ use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::{Caller, Code, Inode, Remove, Rename};
 
 use super::Filesystem;
+use crate::bulk::Work;
 use crate::error::Result;
 
 fn renaming((parent, name): (InodeId, &[u8]), (new_parent, new_name): (InodeId, &[u8])) -> Rename {
@@ -16,7 +17,17 @@ fn renaming((parent, name): (InodeId, &[u8]), (new_parent, new_name): (InodeId, 
 impl Filesystem {
     /// Removes a name that is not a directory's. Whoever has the file open keeps it.
     pub async fn unlink(&self, caller: &Caller, parent: InodeId, name: &[u8]) -> Result<()> {
+        let client = &self.0;
+        client.check_writable()?;
         let remove = Remove { parent: parent.0, name: name.to_vec(), directory: false };
+        if client.manner.leases {
+            let session = client.session().await?;
+            client.bulk.prepare(client, &session, caller, parent.0, Work::Removing).await?;
+            client.bulk.report_loss_in(client, parent).await?;
+            if client.bulk.remove(&client.cache, &session, caller, &remove)? {
+                return Ok(());
+            }
+        }
         self.0.submit(caller, Kind::Remove(remove)).await.map(drop)
     }
 

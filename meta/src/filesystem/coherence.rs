@@ -11,7 +11,8 @@ use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::query::Kind as Question;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{
-    Batch, Code, FilesystemHeader, Inode, Outcomes, Query, Recall, Session, WriteLease,
+    Batch, Code, FilesystemHeader, GetInode, Inode, Open, Outcomes, Query, Recall, Session,
+    WriteLease,
 };
 use sluicefs_raft::Result;
 
@@ -144,7 +145,10 @@ impl Coherence {
                 let entry = view.rows.read(&keys::entry(lookup.parent, &lookup.name))?;
                 [Some(lookup.parent), entry.map(|entry| entry.inode)]
             }
-            Some(Question::GetInode(get)) => [Some(get.inode), None],
+            // A file may have lost its name.
+            Some(Question::GetInode(GetInode { inode }) | Question::Open(Open { inode, .. })) => {
+                [view.rows.read(&keys::inode(*inode))?.map(|inode| inode.cover()), None]
+            }
             Some(Question::List(list)) => [Some(list.directory), None],
             _ => [None, None],
         };

@@ -145,6 +145,11 @@ pub fn store_entry(edit: &mut Edit, parent: u64, entry: &Entry) -> Result<()> {
     edit.writer.put(&keys::listing(parent).number(entry.cursor), entry)
 }
 
+pub fn delete_entry(edit: &mut Edit, parent: u64, entry: &Entry) -> Result<()> {
+    edit.writer.delete(&keys::entry(parent, &entry.name))?;
+    edit.writer.delete(&keys::listing(parent).number(entry.cursor))
+}
+
 fn add_entry(
     edit: &mut Edit,
     parent: u64,
@@ -166,8 +171,7 @@ fn add_entry(
 }
 
 fn remove_entry(edit: &mut Edit, parent: u64, entry: &Entry, child: &Inode) -> Result<()> {
-    edit.writer.delete(&keys::entry(parent, &entry.name))?;
-    edit.writer.delete(&keys::listing(parent).number(entry.cursor))?;
+    delete_entry(edit, parent, entry)?;
     edit.named.push(Naming { directory: parent, entry: Some(Entry { inode: 0, ..entry.clone() }) });
     let mut directory = edit.rows().read_linked(&keys::inode(parent))?;
     directory.links -= u32::from(child.is_directory());

@@ -1,19 +1,23 @@
-//! Recording many small files at once, which were created under write leases.
+//! Recording many small files at once, which were created or removed under write leases.
 
-use std::collections::{BTreeMap, BTreeSet, btree_map};
+use std::collections::{BTreeMap, BTreeSet};
 
 use sluicefs_proto::limits::{MAX_PACK_DIRECTORIES, MAX_PACK_FILES, SMALL_FILE_BYTES};
-use sluicefs_proto::message::{Code, Entry, Inode, Pack, PackedFile, Session, mode};
+use sluicefs_proto::message::{Code, Entry, Inode, Pack, PackedFile, PackedRemoval, Session, mode};
 use sluicefs_proto::posix::{acl, attributes};
 
 use super::edit::Edit;
 use super::usage::Delta;
-use super::{access, extents, keys, names, sessions, stripes, write_leases};
+use super::{access, extents, keys, links, names, sessions, stripes, write_leases};
 use crate::refusal::{Checked, require};
 
 /// Returns the session's reserve.
 pub fn record(edit: &mut Edit, session: &mut Session, op: Pack) -> Checked<u64> {
-    let mut directories = check(edit, session, &op)?;
+    require(op.files.len() + op.removals.len() <= MAX_PACK_FILES, Code::Invalid)?;
+    let mut directories = leased_directories(edit, session, &op)?;
+    check_files(edit, session, &op, &directories)?;
+    let removed = op.removals.iter().map(|it| check_removal(edit, it, &directories[&it.parent]));
+    let removed = removed.collect::<Checked<Vec<_>>>()?;
     let added_bytes: u64 = op.files.iter().map(|file| file.attributes().size).sum();
     let unreserved_bytes = added_bytes.saturating_sub(session.reserved_bytes);
     require(unreserved_bytes <= edit.free_quota_bytes()?, Code::QuotaExceeded)?;
@@ -23,14 +27,21 @@ pub fn record(edit: &mut Edit, session: &mut Session, op: Pack) -> Checked<u64> 
         edit.released.insert(stripe.id);
     }
     let mut newest_ns = BTreeMap::<u64, i64>::new();
+    let created = op.files.iter().map(|file| (file.attributes().parent, file.created_ns));
+    for (parent, then_ns) in created.chain(op.removals.iter().map(|it| (it.parent, it.removed_ns)))
+    {
+        newest_ns.entry(parent).and_modify(|it| *it = then_ns.max(*it)).or_insert(then_ns);
+    }
+    for (entry, inode) in removed {
+        let parent = inode.parent;
+        names::delete_entry(edit, parent, &entry)?;
+        links::remove(edit, inode, parent)?;
+        edit.saved.remove(&entry.inode);
+    }
     for file in op.files {
         let (inode, extent) = file.recorded(edit.index);
         let directory = directories.get_mut(&inode.parent).expect("each has been checked");
         directory.last_cursor += 1;
-        newest_ns
-            .entry(inode.parent)
-            .and_modify(|it| *it = file.created_ns.max(*it))
-            .or_insert(file.created_ns);
         let entry = Entry { name: file.name, inode: inode.id, cursor: directory.last_cursor };
         names::store_entry(edit, inode.parent, &entry)?;
         edit.writer.put(&keys::inode(inode.id), &inode)?;
@@ -46,34 +57,54 @@ pub fn record(edit: &mut Edit, session: &mut Session, op: Pack) -> Checked<u64> 
     Ok(session.reserved_bytes)
 }
 
-/// Returns the files' directories.
-fn check(edit: &Edit, session: &Session, op: &Pack) -> Checked<BTreeMap<u64, Inode>> {
-    require(op.files.len() <= MAX_PACK_FILES && op.stripes.len() <= op.files.len(), Code::Invalid)?;
+fn leased_directories(edit: &Edit, session: &Session, op: &Pack) -> Checked<BTreeMap<u64, Inode>> {
+    let created = op.files.iter().map(|file| (file.attributes().parent, &file.name));
+    let names: BTreeSet<_> =
+        created.chain(op.removals.iter().map(|it| (it.parent, &it.name))).collect();
+    require(names.len() == op.files.len() + op.removals.len(), Code::Invalid)?;
+    let parents: BTreeSet<u64> = names.into_iter().map(|(parent, _)| parent).collect();
+    require(parents.len() <= MAX_PACK_DIRECTORIES, Code::Invalid)?;
+    let read = |parent| {
+        require(write_leases::is_held(edit, session.id, parent)?, Code::Fenced)?;
+        Ok((parent, access::directory(edit.rows(), parent)?))
+    };
+    parents.into_iter().map(read).collect()
+}
+
+fn check_removal(edit: &Edit, op: &PackedRemoval, directory: &Inode) -> Checked<(Entry, Inode)> {
+    let caller = op.caller.as_ref().ok_or(Code::Invalid)?;
+    access::check_search(caller, directory, &op.name)?;
+    let (entry, inode) = names::find(edit.rows(), op.parent, &op.name)?.ok_or(Code::NotFound)?;
+    access::check_removal(caller, directory, &inode)?;
+    // So the directory's lease is all that covers it.
+    require(inode.id == op.inode && inode.cover() == op.parent, Code::Invalid)?;
+    Ok((entry, inode))
+}
+
+fn check_files(
+    edit: &Edit,
+    session: &Session,
+    op: &Pack,
+    directories: &BTreeMap<u64, Inode>,
+) -> Checked<()> {
+    require(op.stripes.len() <= op.files.len(), Code::Invalid)?;
     let mut lengths = BTreeMap::new();
     for stripe in &op.stripes {
         require(sessions::may_commit(session, stripe.id), Code::Fenced)?;
         stripes::check_new(edit, stripe)?;
         require(lengths.insert(stripe.id, stripe.length).is_none(), Code::Invalid)?;
     }
-    let (mut directories, mut ids, mut taken) = (BTreeMap::new(), BTreeSet::new(), BTreeSet::new());
+    let mut ids = BTreeSet::new();
     for file in &op.files {
         let &Inode { id, parent, size, .. } = file.attributes();
-        let directory = match directories.entry(parent) {
-            btree_map::Entry::Occupied(known) => known.into_mut(),
-            btree_map::Entry::Vacant(new) => {
-                require(write_leases::is_held(edit, session.id, parent)?, Code::Fenced)?;
-                new.insert(access::directory(edit.rows(), parent)?)
-            }
-        };
-        check_attributes(file, directory)?;
-        require(ids.insert(id) && taken.insert((parent, &file.name)), Code::Invalid)?;
+        check_attributes(file, &directories[&parent])?;
+        require(ids.insert(id), Code::Invalid)?;
         names::check_free(edit.rows(), parent, &file.name)?;
         names::check_unused(edit.rows(), session, id)?;
         let holds = |&length: &u32| u64::from(file.stripe_offset) + size <= length.into();
         require(size == 0 || lengths.get(&file.stripe).is_some_and(holds), Code::Invalid)?;
     }
-    require(directories.len() <= MAX_PACK_DIRECTORIES, Code::Invalid)?;
-    Ok(directories)
+    Ok(())
 }
 
 /// They must be what its caller could have given a file of their own.

@@ -36,6 +36,8 @@ pub struct Reach {
     pub touches: Vec<Touch>,
     /// The directories that it would move, with all beneath them.
     pub trees: Vec<u64>,
+    /// A directory that it would leave alone, but whose names it relies on.
+    pub source: Option<u64>,
 }
 
 impl Reach {
@@ -46,7 +48,11 @@ impl Reach {
             Kind::TakeWriteLease(op) => reach.directory(op.directory),
             Kind::Link(op) => {
                 reach.directory(op.parent);
-                reach.inode(rows, op.inode)?;
+                // Its only name may have been removed under a write lease.
+                if let Some(inode) = rows.read(&keys::inode(op.inode))? {
+                    reach.touches.push(Touch::of(&inode));
+                    reach.source = Some(inode.parent);
+                }
             }
             Kind::Remove(op) => reach.name(rows, op.parent, &op.name, false)?,
             Kind::Rename(op) => {

@@ -1,4 +1,5 @@
-//! Write leases: one session's right to create files in a directory and commit them later.
+//! Write leases: one session's right to create and remove files in a directory, and commit that
+//! later.
 //!
 //! While one is held, no other session reads or changes the directory, or renames one above it.
 
@@ -58,8 +59,9 @@ pub fn in_the_way(
     reach: &Reach,
 ) -> Result<Vec<WriteLease>> {
     let mut found = Vec::new();
-    for touch in reach.touches.iter().filter(|touch| touch.directory.is_none()) {
-        found.extend(rival(rows, header, session, touch.inode)?);
+    let changed = reach.touches.iter().filter(|touch| touch.directory.is_none());
+    for directory in changed.map(|touch| touch.inode).chain(reach.source) {
+        found.extend(rival(rows, header, session, directory)?);
     }
     for &tree in &reach.trees {
         for lease in all(rows, header)? {

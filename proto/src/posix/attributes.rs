@@ -110,9 +110,9 @@ pub fn mark_written(caller: &Caller, inode: &mut Inode, now_ns: i64) {
     }
 }
 
-/// What a file that was created under a write lease does to its directory's times.
-pub fn mark_named(directory: &mut Inode, created_ns: i64) {
-    (directory.mtime_ns, directory.ctime_ns) = (created_ns, directory.ctime_ns.max(created_ns));
+/// What a file that was created or removed under a write lease does to its directory's times.
+pub fn mark_named(directory: &mut Inode, then_ns: i64) {
+    (directory.mtime_ns, directory.ctime_ns) = (then_ns, directory.ctime_ns.max(then_ns));
 }
 
 /// Clears the bits that make a program run as its owner or group.

@@ -1,5 +1,5 @@
 //! Of files that are made in bulk, only the last few can be lost, and none once a later one, a sync
-//! or another client has vouched for them.
+//! or another client has vouched for them. Removals in bulk keep their order too.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -54,6 +54,30 @@ async fn round(world: &Arc<World>) -> Option<()> {
         found == count || !syncs || written.is_none(),
         "directory {folder} has lost synced files"
     );
+    if found == count { empty(world, folder, count).await } else { None }
+}
+
+/// Removes the files in order. What is left must be the last of them.
+async fn empty(world: &Arc<World>, folder: InodeId, count: usize) -> Option<()> {
+    let remover = world.either_client().await;
+    let remove = |fs: Filesystem| async move {
+        fs.list_all(&USER, folder).await?;
+        for number in 0..count {
+            fs.unlink(&USER, folder, number.to_string().as_bytes()).await?;
+        }
+        Ok(())
+    };
+    let removed = remover.call("remove in bulk", remove).await;
+    let list = |fs: Filesystem| async move { fs.list_all(&USER, folder).await };
+    let left = world.client(1 - remover.side).await.call("list what is left", list).await?;
+    let last = (count - left.len()..count).map(|number| number.to_string().into_bytes());
+    assert!(
+        left.iter().map(|(name, _)| name.clone()).eq(last),
+        "directory {folder} was not emptied in order"
+    );
+    let is_due = removed.is_some() && !remover.may_have_lost_files().await;
+    assert!(left.is_empty() || !is_due, "directory {folder} still has files that were removed");
+    world.count(Event::BulkRemovalVerified);
     Some(())
 }
 

@@ -48,6 +48,7 @@ events!(
     OrphanVerified,
     BulkVerified,
     BulkSuffixLost,
+    BulkRemovalVerified,
     LockedRecordVerified,
 );
 

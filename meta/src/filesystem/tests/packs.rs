@@ -29,7 +29,7 @@ impl Rig {
             }
         };
         let files = names.iter().zip(0..).map(file).collect();
-        Pack { stripes: vec![stripe], files, reserve_bytes: 0 }
+        Pack { stripes: vec![stripe], files, ..Pack::default() }
     }
 
     fn run_in(&mut self, session: u64, kind: Kind) -> Answered<()> {
@@ -104,4 +104,33 @@ fn others_keep_out_of_a_leased_directory_and_its_loss_fails_one_rename_in_or_abo
         assert_eq!(rig.run_in(rig.session.id, publish.clone()), Err(Code::Lost));
         rig.run(publish).unwrap();
     }
+}
+
+#[test]
+fn a_pack_removes_only_the_only_names_of_the_files_that_it_means() {
+    let mut rig = Rig::new();
+    let (folder, other) = (rig.directory(ROOT, "folder"), rig.open_session(2).id);
+    let [plain, linked] = ["plain", "linked"].map(|name| rig.file(folder, name));
+    let link = |inode| Kind::Link(Link { inode, parent: ROOT, name: inode.to_string().into() });
+    rig.run(link(linked)).and(rig.run(take(folder, 0))).unwrap();
+    assert_eq!(rig.run_in(other, link(plain)), Err(Code::Recalling));
+    let pack = |removed: &[(&str, u64)]| {
+        let removal = |&(name, inode): &(&str, u64)| PackedRemoval {
+            caller: Some(ALICE.clone()),
+            parent: folder,
+            name: name.into(),
+            inode,
+            removed_ns: 5,
+        };
+        Kind::Pack(Pack { removals: removed.iter().map(removal).collect(), ..Pack::default() })
+    };
+    for bad in [
+        [("plain", plain), ("linked", linked)],
+        [("plain", plain); 2],
+        [("plain", linked), ("x", 1)],
+    ] {
+        assert_eq!(rig.run(pack(&bad)), Err(Code::Invalid));
+    }
+    rig.run(pack(&[("plain", plain)])).unwrap();
+    assert_eq!((rig.names(folder), rig.stat(plain).unwrap().links), (vec!["linked".into()], 0));
 }
