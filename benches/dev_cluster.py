@@ -75,6 +75,17 @@ def peak_mib(pid: int) -> int:
     return int(proc(pid, "status").partition("VmHWM:")[2].split()[0]) >> 10
 
 
+def seconds(work: Callable[[], object]) -> float:
+    began = time.monotonic()
+    work()
+    return time.monotonic() - began
+
+
+def drop_caches() -> None:
+    os.sync()
+    Path("/proc/sys/vm/drop_caches").write_text("3")
+
+
 def run_measures(about: str, measures: dict[str, Callable[[str, Path], str]]) -> int:
     """The command line of a script whose measures each take the binary and a folder."""
     parser = argparse.ArgumentParser(description=about)

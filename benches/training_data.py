@@ -1,16 +1,14 @@
 #!/usr/bin/env python3
-"""Measures very large datasets, mapped weights, short reads, and the delay from a stopped mount.
+"""Measures very large datasets and the delay from a stopped mount.
 
 Everything is written through one mount and read, cold and checked, through another. Needs root.
 """
 
 import fcntl
-import mmap
 import multiprocessing
 import os
 import random
 import signal
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -18,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from dev_cluster import cluster, peak_mib, proc, run_measures
+from dev_cluster import cluster, drop_caches, peak_mib, proc, run_measures, seconds
 
 MIB = 1 << 20
 WORKERS = 16
@@ -60,17 +58,6 @@ def walk(top: Path, count: int) -> None:
         raise OSError(f"{top}: {len(seen)} of {count} files are listed")
 
 
-def seconds(work: Callable[[], object]) -> float:
-    began = time.monotonic()
-    work()
-    return time.monotonic() - began
-
-
-def drop_caches() -> None:
-    os.sync()
-    Path("/proc/sys/vm/drop_caches").write_text("3")
-
-
 def in_parallel(work: Callable[[list[int]], None], numbers: list[int]) -> float:
     size = -(-len(numbers) // WORKERS)
     shares = [numbers[start : start + size] for start in range(0, len(numbers), size)]
@@ -109,53 +96,6 @@ def scaling(binary: str, parent: Path, count: int, folders: int) -> str:
     whole = dataset(binary, parent, count, folders)
     ratios = (f"{large / small:.2f}x" for large, small in zip(whole, tenth, strict=True))
     return f"create, walk and epoch, to the rates for a tenth: {', '.join(ratios)}"
-
-
-def weights(binary: str, parent: Path) -> str:
-    """Each way loads 1 GiB into memory that has been touched."""
-    size = 1024 * MIB
-    expected = b"".join(POOL[number : number + MIB] for number in range(size // MIB))
-    loaded = bytearray(size)
-    target = memoryview(loaded)
-
-    def by_reads(path: Path, step: int) -> None:
-        with path.open("rb", buffering=0) as file:
-            for start in range(0, size, step):
-                file.readinto(target[start : start + step])
-
-    def by_mapping(path: Path, shuffled: bool) -> None:
-        starts = list(range(0, size, 16 * MIB))
-        if shuffled:
-            random.Random(2).shuffle(starts)
-        with (
-            path.open("rb") as file,
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as mapping,
-            memoryview(mapping) as source,
-        ):
-            for start in starts:
-                target[start : start + 16 * MIB] = source[start : start + 16 * MIB]
-
-    ways: dict[str, Callable[[Path], None]] = {
-        "1 MiB reads": partial(by_reads, step=MIB),
-        "4 KiB reads": partial(by_reads, step=4096),
-        "mapped": partial(by_mapping, shuffled=False),
-        "mapped, 16 MiB tensors in any order": partial(by_mapping, shuffled=True),
-    }
-    times: dict[str, list[float]] = {way: [] for way in ways}
-    with cluster(binary, parent) as dev:
-        (dev.folder / "a/weights").write_bytes(expected)
-        for _ in range(5):
-            for way, load in ways.items():
-                loaded[::4096] = bytes(size // 4096)
-                drop_caches()
-                times[way].append(seconds(partial(load, dev.folder / "b/weights")))
-                if loaded != expected:
-                    raise OSError(f"{way}: wrong bytes")
-    medians = {way: statistics.median(taken) for way, taken in times.items()}
-    return "; ".join(
-        f"{way} {size / taken / 1e6:.0f} MB/s ({taken / medians['1 MiB reads']:.2f}x the time)"
-        for way, taken in medians.items()
-    )
 
 
 def stopped(binary: str, parent: Path) -> str:
@@ -201,7 +141,6 @@ def stopped(binary: str, parent: Path) -> str:
 MEASURES: dict[str, Callable[[str, Path], str]] = {
     "tree": partial(scaling, count=1_200_000, folders=1000),
     "flat": partial(scaling, count=1_000_000, folders=1),
-    "weights": weights,
     "stopped": stopped,
 }
 

@@ -98,10 +98,15 @@ impl Mount {
             path: path.into(),
             cause: error.to_string().split_whitespace().collect::<Vec<_>>().join(" "),
         };
+        // Once it is mounted, a path through it, such as `mnt/.`, would wait for us.
+        let path = &path.canonicalize().map_err(refused)?;
         let (invalidator, orders) = invalidation::channel();
         let (loans, recalls) = Loans::new(&filesystem);
         let operations = Operations::new(filesystem, identity.encode(), invalidator, loans);
         let session = Session::new(operations, path, &config).map_err(refused)?;
+        if let Err(error) = page_cache::raise_read_ahead(path) {
+            tracing::debug!("the kernel keeps its own read-ahead: {error}");
+        }
         orders.carry_out(session.notifier()).map_err(refused)?;
         recalls.carry_out(&session.notifier()).map_err(refused)?;
         Ok(Self(session))

@@ -1,12 +1,24 @@
 //! Whether a handle uses the kernel's page cache, and whether the pages there are still good.
 
 use std::collections::HashMap;
+use std::io;
+use std::path::Path;
 
 use fuser::FopenFlags;
+use rustix::fs::{AtFlags, CWD, StatxFlags};
 use sluicefs_client::Inode;
 
-/// Files this large are streamed past the page cache, which is several times faster.
-const STREAMED_FILE_BYTES: u64 = 32 << 20;
+/// One request's worth. It is also what a fault in a mapping reads, so more would hurt random ones.
+const KERNEL_READ_AHEAD_KIB: u32 = 1024;
+
+/// The kernel starts a mount at 128 KiB. Only root can change that, and only after INIT.
+pub fn raise_read_ahead(mount: &Path) -> io::Result<()> {
+    // Nothing serves the mount yet, so this must not ask it.
+    let root = rustix::fs::statx(CWD, mount, AtFlags::STATX_DONT_SYNC, StatxFlags::empty())?;
+    let (major, minor) = (root.stx_dev_major, root.stx_dev_minor);
+    let setting = format!("/sys/class/bdi/{major}:{minor}/read_ahead_kb");
+    std::fs::write(setting, KERNEL_READ_AHEAD_KIB.to_string())
+}
 
 /// How one handle was opened.
 #[derive(Clone, Copy, Debug)]
@@ -52,16 +64,15 @@ impl PageCache {
 
     /// A direct write can race with a cached read of the same page and leave that page stale, so
     /// an inode seldom has both kinds of handle. An appender is always direct, since the kernel
-    /// would cache its bytes at an offset that is only a guess.
+    /// would cache its bytes at an offset that is only a guess. A reader is cached however large
+    /// the file: an open doesn't say how small the reads will be, and each direct one is a request.
     pub fn open(&mut self, inode: &Inode, flags: i32) -> Mode {
         let pages = self.inodes.entry(inode.id).or_default();
         let access = flags & libc::O_ACCMODE;
         let writes = access != libc::O_RDONLY;
-        let wants_direct = if writes {
-            flags & libc::O_APPEND != 0 || access == libc::O_WRONLY && pages.cached_handles == 0
-        } else {
-            inode.size >= STREAMED_FILE_BYTES
-        };
+        let wants_direct = writes
+            && (flags & libc::O_APPEND != 0
+                || access == libc::O_WRONLY && pages.cached_handles == 0);
         let direct = self.allows_direct && (wants_direct || pages.direct_writers > 0);
         pages.cached_handles += usize::from(!direct);
         pages.direct_writers += usize::from(direct && writes);

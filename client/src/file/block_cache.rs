@@ -40,6 +40,7 @@ struct Entry {
     block: Block,
     age: u64,
     bytes: usize,
+    unread_bytes: u32,
 }
 
 pub(super) fn key(block: &Span) -> Key {
@@ -60,8 +61,17 @@ impl BlockCache {
         Self { limit_bytes, state: Mutex::default() }
     }
 
-    pub fn get(&self, block: &Span) -> Option<Block> {
-        self.state.lock().blocks.get(&key(block)).map(|entry| entry.block.clone())
+    /// The block, for a read of `bytes` of it. Dropping a block once all of it has been read keeps
+    /// the same few buffers in the CPU's cache.
+    pub fn take(&self, block: &Span, bytes: u32) -> Option<Block> {
+        let mut state = self.state.lock();
+        let entry = state.blocks.get_mut(&key(block))?;
+        entry.unread_bytes = entry.unread_bytes.saturating_sub(bytes);
+        let found = entry.block.clone();
+        if entry.unread_bytes == 0 {
+            state.remove(&key(block));
+        }
+        Some(found)
     }
 
     /// If the block is absent, makes a place for it and returns where its bytes must be sent.
@@ -81,9 +91,8 @@ impl BlockCache {
         state.bytes += bytes;
         let age = state.inserted;
         state.by_age.insert(age, key(block));
-        state
-            .blocks
-            .insert(key(block), Entry { block: futures::FutureExt::shared(receiver), age, bytes });
+        let (unread_bytes, arriving) = (block.length, futures::FutureExt::shared(receiver));
+        state.blocks.insert(key(block), Entry { block: arriving, age, bytes, unread_bytes });
         Some(sender)
     }
 
@@ -124,7 +133,20 @@ mod tests {
         let cache = BlockCache::new(2 * BufferPool::capacity_for(4096));
         let admitted = [0, 1, 1, 2].map(|index| cache.admit(&block(index)).is_some());
         assert_eq!(admitted, [true, true, false, true]);
-        assert_eq!([0, 1, 2].map(|index| cache.get(&block(index)).is_some()), [false, true, true]);
+        assert_eq!(
+            [0, 1, 2].map(|index| cache.take(&block(index), 1).is_some()),
+            [false, true, true]
+        );
+    }
+
+    #[test]
+    fn a_block_stays_until_all_of_it_has_been_read() {
+        let cache = BlockCache::new(1 << 20);
+        let _arrival = cache.admit(&block(0));
+        assert_eq!(
+            [2048; 3].map(|bytes| cache.take(&block(0), bytes).is_some()),
+            [true, true, false]
+        );
     }
 
     #[test]

@@ -12,6 +12,7 @@ use sluicefs_proto::message::{FileMap, GetMap, query};
 use super::File;
 use super::block_cache::Arrival;
 use super::map::{BLOCK_BYTES, Page, Piece};
+use super::read_ahead::Run;
 use crate::error::{Error, Result, malformed};
 use crate::stripe::Span;
 
@@ -161,7 +162,7 @@ impl File {
     pub(super) async fn plan(
         &self,
         range: Range<u64>,
-        run: Option<usize>,
+        run: Option<Run>,
     ) -> Result<(Vec<Piece>, u64)> {
         let (mut pieces, mut at) = (Vec::new(), range.start);
         while at < range.end {
@@ -180,24 +181,27 @@ impl File {
         Ok((pieces, at))
     }
 
-    async fn read_range(&self, range: Range<u64>, run: Option<usize>) -> Result<Data> {
+    async fn read_range(&self, range: Range<u64>, run: Option<Run>) -> Result<Data> {
         let (pieces, end) = self.plan(range.clone(), run).await?;
         let reads = stream::iter(pieces).map(|piece| self.read_piece(range.start, piece));
         let segments = reads.buffered(PARALLEL_PIECES).try_collect().await?;
         Ok(Data { len: distance(range.start, end), segments })
     }
 
-    fn read_ahead(&self, run: usize, page: &Page, wanted_now: &[Piece]) {
+    fn read_ahead(&self, run: Run, page: &Page, wanted_now: &[Piece]) {
         let now = self.client.cluster.environment().clock.now();
         let ahead = {
-            let stream = &mut self.streams.lock().0[run];
-            let share_bytes = self.client.blocks.share_bytes(now, &mut stream.counted);
+            let mut streams = self.streams.lock();
+            let share_bytes = self.client.blocks.share_bytes(now, streams.counted(run));
             if share_bytes < u64::from(BLOCK_BYTES) {
                 return;
             }
-            stream.extend(share_bytes, page.range.end.min(page.file_bytes))
+            streams.extend(run, share_bytes, page.range.start..page.range.end.min(page.file_bytes))
         };
-        let ahead = page.pieces(ahead);
+        let mut ahead = page.pieces(ahead);
+        if run.is_backward {
+            ahead.reverse();
+        }
         for Piece { block, .. } in wanted_now.iter().chain(&ahead).filter(|piece| piece.is_dense) {
             if let Some(arrival) = self.client.blocks.admit(block) {
                 self.fetch(*block, arrival);
@@ -224,7 +228,7 @@ impl File {
         let Piece { file_offset, span, block, is_dense } = piece;
         let (at, length) = (distance(read_start, file_offset), span.length as usize);
         let cached = if is_dense {
-            self.client.blocks.get(&block)
+            self.client.blocks.take(&block, span.length)
         } else {
             let now = self.client.cluster.environment().clock.now();
             self.client.packed.read(now, &block, span.length, |arrival| self.fetch(block, arrival))
@@ -233,10 +237,6 @@ impl File {
             && let Ok(buffer) = arrival.await
         {
             let start = (span.offset - block.offset) as usize;
-            // Dropping a block behind its reader keeps the same few buffers in the CPU's cache.
-            if is_dense && start + length == buffer.len() {
-                self.client.blocks.remove(&block);
-            }
             return Ok(Segment { at, buffer, range: start..start + length });
         }
         let buffer = Arc::new(self.client.stripes.get(span, &self.client.pool).await?);
