@@ -113,5 +113,6 @@ async fn delete(fs: &Filesystem, everything: Vec<Found>) -> Result<()> {
             fs.unlink(&USER, parent, &name).await?;
         }
     }
-    Ok(())
+    // So many removals are made in bulk.
+    fs.sync(InodeId::ROOT).await
 }

@@ -100,6 +100,12 @@ fn a_loss_fails_the_next_rename_above_and_whatever_the_writer_vouches_with() {
         world.sleep(SESSION_TERM).await;
         assert_eq!(writer.save("marker", b"done").await.map(drop), lost);
         writer.save("marker", b"checked").await.unwrap();
+        for expected in [lost, Ok(())] {
+            let sync = |fs: Filesystem| async move {
+                fs.sync(InodeId(fs.lookup(&USER, ROOT, b"draft").await?.id)).await
+            };
+            assert_eq!(writer.run(sync).await, expected);
+        }
         other.rename("draft", "final").await.unwrap();
     });
 }
