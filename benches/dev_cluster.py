@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import os
+import random
 import select
 import signal
 import subprocess
@@ -16,6 +17,10 @@ from pathlib import Path
 from typing import Any
 
 TIMEOUT_SECONDS = 60
+MIB = 1 << 20
+GIB = 1 << 30
+# Each MiB of a file starts at its own place in here, so that a misplaced one shows.
+POOL = memoryview(random.Random(0).randbytes(9 * MIB))
 
 
 def cpu_seconds(pids: list[int]) -> float:
@@ -27,11 +32,6 @@ def proc(pid: int, name: str) -> str:
     return Path(f"/proc/{pid}/{name}").read_text()
 
 
-def stat_fields(pid: int) -> list[str]:
-    """The fields of /proc/PID/stat from the third on."""
-    return proc(pid, "stat").rpartition(") ")[2].split()
-
-
 @dataclass
 class Cluster:
     binary: str
@@ -41,10 +41,8 @@ class Cluster:
 
     def processes(self) -> list[int]:
         found = [self.pid]
-        for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                if int(stat_fields(pid)[1]) == self.pid:
-                    found.append(pid)
+        for pid in found:
+            found.extend(map(int, proc(pid, f"task/{pid}/children").split()))
         return found
 
     def status(self) -> Any:
@@ -53,10 +51,12 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def cluster(binary: str, parent: Path, size: str = "16GiB") -> Iterator[Cluster]:
+def cluster(
+    binary: str, parent: Path, size: str = "16GiB", protection: str = "3x"
+) -> Iterator[Cluster]:
     """A new cluster that is mounted on `a` and `b` in its folder."""
     with tempfile.TemporaryDirectory(dir=parent) as folder:
-        command = [binary, "dev", "--dir", folder, "--size", size]
+        command = [binary, "dev", "--dir", folder, "--size", size, "--protection", protection]
         command += ["--mount", f"{folder}/a", "--mount", f"{folder}/b"]
         began = time.monotonic()
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as dev:
@@ -81,6 +81,26 @@ def seconds(work: Callable[[], object]) -> float:
     return time.monotonic() - began
 
 
+def block(number: int) -> memoryview:
+    start = number * 4099 % (8 * MIB)
+    return POOL[start : start + MIB]
+
+
+def write(path: Path, mibs: int, first: int = 0) -> None:
+    with path.open("wb") as file:
+        for number in range(first, first + mibs):
+            file.write(block(number))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def verify(path: Path, mibs: int, first: int = 0) -> None:
+    with path.open("rb") as file:
+        for number in range(first, first + mibs):
+            if file.read(MIB) != block(number).tobytes():
+                raise OSError(f"{path}: wrong bytes in MiB {number - first}")
+
+
 def drop_caches() -> None:
     os.sync()
     Path("/proc/sys/vm/drop_caches").write_text("3")
@@ -98,7 +118,7 @@ def run_measures(about: str, measures: dict[str, Callable[[str, Path], str]]) ->
     for name in args.only or measures:
         signal.alarm(1800)
         try:
-            print(f"{name:10}{measures[name](args.sluicefs, args.dir)}", flush=True)
+            print(f"{name:12}{measures[name](args.sluicefs, args.dir)}", flush=True)
         except OSError as error:
             print(f"{name}: {error}", file=sys.stderr)
             return 1

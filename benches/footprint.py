@@ -1,41 +1,16 @@
 #!/usr/bin/env python3
-"""Measures a `dev` cluster's start-up time, idle CPU, memory, reuse of space and failover."""
+"""Measures a `dev` cluster's start-up time, idle CPU, memory and failover."""
 
 import os
-import random
 import signal
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from dev_cluster import cluster, cpu_seconds, peak_mib, proc, run_measures
+from dev_cluster import cluster, cpu_seconds, peak_mib, proc, run_measures, verify, write
 
-MIB = 1 << 20
-GIB = 1 << 30
 NODES = (1, 2, 3)
-# Each MiB of a file starts at its own place in here, so that a misplaced one shows.
-POOL = memoryview(random.Random(0).randbytes(9 * MIB))
-
-
-def block(number: int) -> memoryview:
-    start = number * 4099 % (8 * MIB)
-    return POOL[start : start + MIB]
-
-
-def write(path: Path, mibs: int, first: int = 0) -> None:
-    with path.open("wb") as file:
-        for number in range(first, first + mibs):
-            file.write(block(number))
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def verify(path: Path, mibs: int, first: int = 0) -> None:
-    with path.open("rb") as file:
-        for number in range(first, first + mibs):
-            if file.read(MIB) != block(number).tobytes():
-                raise OSError(f"{path}: wrong bytes in MiB {number - first}")
 
 
 def idle(binary: str, parent: Path) -> str:
@@ -62,20 +37,6 @@ def memory(binary: str, parent: Path) -> str:
         return f"peak MiB resident after writing and reading 10 GiB: {', '.join(peaks)}"
 
 
-def churn(binary: str, parent: Path) -> str:
-    with cluster(binary, parent, "2GiB") as dev:
-        capacity, written, began = dev.status()["capacity_bytes"], 0, time.monotonic()
-        while written < 3 * capacity:
-            write(dev.folder / "a/file", 1024, written // MIB)
-            verify(dev.folder / "b/file", 1024, written // MIB)
-            (dev.folder / "a/file").unlink()
-            written += GIB
-        return (
-            f"wrote, read and deleted {written // GIB} GiB on {capacity / GIB:.1f} GiB "
-            f"of raw capacity in {time.monotonic() - began:.0f} s"
-        )
-
-
 def failover(binary: str, parent: Path) -> str:
     """The longest that a synced write and its read on the other mount take after a kill -9."""
     longest: dict[str, float] = {"leader": 0, "follower": 0}
@@ -96,7 +57,7 @@ def failover(binary: str, parent: Path) -> str:
 
 
 MEASURES: dict[str, Callable[[str, Path], str]] = {
-    measure.__name__: measure for measure in (idle, memory, churn, failover)
+    measure.__name__: measure for measure in (idle, memory, failover)
 }
 
 

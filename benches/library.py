@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import sluicefs
-from dev_cluster import Cluster, cluster, cpu_seconds, proc
+from dev_cluster import Cluster, cluster, cpu_seconds, drop_caches, proc
 
 MIB = 1 << 20
 SMALL_BYTES = 20_000
@@ -40,7 +40,7 @@ def measure(dev: Cluster, work: Callable[[], object]) -> Sample:
         own = time.process_time()
         return time.monotonic(), own + cpu_seconds(mounts), own + cpu_seconds(pids)
 
-    Path("/proc/sys/vm/drop_caches").write_text("3")
+    drop_caches()
     before = now()
     work()
     return Sample(*(after - then for then, after in zip(before, now(), strict=True)))

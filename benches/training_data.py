@@ -123,7 +123,7 @@ def stopped(binary: str, parent: Path) -> str:
         descriptors: list[int] = []
         with cluster(binary, parent) as dev, ThreadPoolExecutor(1) as pool:
             a, b = dev.folder / "a", dev.folder / "b"
-            (holder,) = (pid for pid in dev.processes() if f"\0{b}\0" in proc(pid, "cmdline"))
+            _, holder = (pid for pid in dev.processes() if f"\0{b}\0" in proc(pid, "cmdline"))
             call = hold(a, b)
             os.kill(holder, signal.SIGSTOP)
             try:

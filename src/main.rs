@@ -12,7 +12,8 @@ use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    bench, cat, cp, dev, device, fs, gpu_check, layout, ls, mount, node, status, target, volume,
+    bench, cat, cp, dev, device, fs, fsck, gpu_check, layout, ls, mount, node, status, target,
+    volume,
 };
 
 const USAGE_STATUS: u8 = 2;
@@ -31,7 +32,7 @@ struct Cli {
 enum Command {
     /// Run a whole cluster on this machine, and mount it
     Dev(dev::Args),
-    /// Run a storage node
+    /// Run a storage node; add, drain, remove or recover one
     Node(node::Args),
     /// Mount a filesystem
     Mount(mount::Args),
@@ -40,6 +41,8 @@ enum Command {
     /// Create and list filesystems
     #[command(subcommand)]
     Fs(fs::Command),
+    /// Check a filesystem while it is in use, and name each damaged file
+    Fsck(fsck::Args),
     /// Create, list and delete block volumes
     #[command(subcommand)]
     Volume(volume::Command),
@@ -50,7 +53,7 @@ enum Command {
     Bench(bench::Command),
     /// Say which path reads into this host's GPUs take, and verify one on each
     GpuCheck(gpu_check::Args),
-    /// List this machine's NVMe drives, and bind them to the userspace driver
+    /// Add, drain and remove devices; list and bind this machine's NVMe drives
     #[command(subcommand)]
     Device(device::Command),
     /// Copy files and folders in, out or within, with no mount
@@ -80,11 +83,12 @@ fn main() -> ExitCode {
         Command::Mount(args) => mount::run(&args, &config),
         Command::Status(args) => status::run(&args, &config),
         Command::Fs(command) => fs::run(command, &config),
+        Command::Fsck(args) => fsck::run(&args, &config),
         Command::Volume(command) => volume::run(command, &config),
         Command::Target(args) => target::run(args),
         Command::Bench(command) => bench::run(&command, &config),
         Command::GpuCheck(args) => gpu_check::run(&args, &config),
-        Command::Device(command) => device::run(command),
+        Command::Device(command) => device::run(command, &config),
         Command::Cp(args) => cp::run(&args, &config),
         Command::Ls(args) => ls::run(&args, &config),
         Command::Cat(args) => cat::run(&args, &config),

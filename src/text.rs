@@ -11,6 +11,11 @@ pub fn notice(message: impl Display) {
     let _ = writeln!(io::stderr(), "sluicefs: {}", printable(message.to_string().as_bytes()));
 }
 
+/// Prints one line on standard output.
+pub fn say(line: impl Display) -> anyhow::Result<()> {
+    Ok(writeln!(io::stdout(), "{line}")?)
+}
+
 /// Escapes control characters and bytes that are not UTF-8, so that a name can't pass for a line
 /// break or a command to the terminal.
 pub fn printable(bytes: &[u8]) -> String {

@@ -8,13 +8,15 @@ use std::time::Duration;
 
 use event_listener::Event;
 use futures::future::{Either, select};
+use prost::Message;
 use sluicefs_fabric::transport::check_rdma;
 use sluicefs_fabric::{DeviceAddress, TransportChoice};
-use sluicefs_proto::id::{DeviceId, GroupId};
+use sluicefs_proto::id::{DeviceId, FilesystemId, GroupId};
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{
-    self, Caller, Code, CreateFilesystem, Failure, GetCluster, GetSummary, Query, Summary, query,
+    self, Caller, Code, CreateFilesystem, Failure, GetCluster, GetSummary, Query, Request, Summary,
+    query,
 };
 use sluicefs_proto::nvme::{Port, Transport};
 use sluicefs_proto::shard::MAX_SHARD_BYTES;
@@ -30,6 +32,8 @@ const FIRST_PATIENCE: Duration = Duration::from_secs(2);
 const PATIENCE_STEP: Duration = Duration::from_millis(500);
 /// A map younger than this is not fetched again just because something failed.
 const FRESH_MAP: Duration = Duration::from_secs(1);
+/// How long calls go through a follower before the leader is tried again.
+const RELAY_FOR: Duration = Duration::from_secs(20);
 const MIN_CHUNK_BYTES: usize = 4 << 10;
 
 /// A handle on a cluster. Clones share their connections.
@@ -41,6 +45,8 @@ struct Shared {
     options: Options,
     seeds: Vec<SocketAddr>,
     leaders: Mutex<BTreeMap<GroupId, SocketAddr>>,
+    /// The followers that stand in `leaders` for one that is out of reach, and until when.
+    relays: Mutex<BTreeMap<(GroupId, SocketAddr), Duration>>,
     /// Fires when `leaders` gains an address.
     leader_found: Event,
     map: Mutex<Arc<Map>>,
@@ -51,6 +57,8 @@ struct Map {
     fetched: Option<Duration>,
     targets: BTreeMap<DeviceId, SocketAddr>,
     voters: BTreeMap<GroupId, Vec<SocketAddr>>,
+    controls: Vec<SocketAddr>,
+    removed: Vec<u64>,
     rdma_ports: Vec<Port>,
 }
 
@@ -68,12 +76,13 @@ impl Cluster {
         if !(MIN_CHUNK_BYTES..=MAX_SHARD_BYTES).contains(&options.chunk_bytes) {
             return Err(Error::Setup("a chunk must be from 4 KiB to 4 MiB".into()));
         }
-        let (leaders, leader_found, map) = Default::default();
+        let (leaders, relays, leader_found, map) = Default::default();
         Ok(Self(Arc::new(Shared {
             environment,
             options,
             seeds: nodes,
             leaders,
+            relays,
             leader_found,
             map,
         })))
@@ -137,8 +146,20 @@ impl Cluster {
             let voters = filesystem.voters.iter().filter_map(|node| controls.get(node).copied());
             map.voters.insert(GroupId(filesystem.id.into()), voters.collect());
         }
+        let voters = cluster.voters.iter().filter_map(|node| controls.get(node).copied());
+        map.voters.insert(GroupId::CLUSTER, voters.collect());
+        map.removed.clone_from(&cluster.removed_devices);
+        map.controls = controls.into_values().collect();
         *self.0.map.lock() = Arc::new(map);
         Ok(cluster)
+    }
+
+    /// The id of the filesystem of that name.
+    pub async fn find_filesystem(&self, name: &str) -> Result<FilesystemId> {
+        let found =
+            self.describe().await?.filesystems.into_iter().find(|record| record.name == name);
+        let detail = || format!("there is no filesystem named {name:?}; see `sluicefs fs list`");
+        Ok(FilesystemId(found.ok_or_else(|| Failure::new(Code::NotFound, detail()))?.id))
     }
 
     /// Makes a filesystem. The request's nonce is filled in here.
@@ -173,30 +194,53 @@ impl Cluster {
     pub(crate) async fn ask(&self, group: GroupId, ask: Ask) -> Result<Answer> {
         let (mut retry, mut patience) = (self.retry(), FIRST_PATIENCE);
         let (mut next, mut failed, mut turn) = (None, None, 0);
+        // The nodes that this call has failed to reach, and a follower that named one as the leader.
+        let (mut unreached, mut relay) = (Vec::new(), None);
         loop {
             let node = self.leader(group).or(next.take()).unwrap_or_else(|| {
                 // The first voter usually leads, so it is often the node that has just failed.
                 turn += 1 + usize::from(Some(self.candidate(group, turn)) == failed);
                 self.candidate(group, turn - 1)
             });
-            let cause = match self.ask_once(node, group, ask.clone(), patience).await {
+            let is_new_relay = relay.take() == Some(node);
+            let is_relayed = is_new_relay || self.is_relay(group, node);
+            let relayed = || {
+                Ask::Relay(Request { ask: Some(ask.clone()), ..Request::default() }.encode_to_vec())
+            };
+            let cause = match self
+                .ask_once(node, group, if is_relayed { relayed() } else { ask.clone() }, patience)
+                .await
+            {
                 Some(Ok(Answer::Failure(failure))) if failure.code() == Code::NotLeader => {
                     next = failure.leader_address.parse().ok();
+                    if !is_relayed && next.is_some_and(|leader| unreached.contains(&leader)) {
+                        (next, relay) = (Some(node), Some(node));
+                    }
                     "it knows no leader that answers".into()
                 }
                 Some(Ok(Answer::Failure(failure))) if failure.code() == Code::Busy => {
-                    next = Some(node);
+                    (next, relay) = (Some(node), is_new_relay.then_some(node));
                     "it is busy, or waiting for another client's lease".into()
                 }
                 Some(Ok(answer)) => {
+                    if is_new_relay {
+                        self.0
+                            .relays
+                            .lock()
+                            .insert((group, node), self.environment().clock.now() + RELAY_FOR);
+                    }
                     if self.0.leaders.lock().insert(group, node) != Some(node) {
                         self.0.leader_found.notify(usize::MAX);
                     }
                     return Ok(answer);
                 }
                 Some(Err(LinkError::Refused(failure))) => return Err(failure.into()),
-                Some(Err(LinkError::Broken(cause))) => cause,
+                Some(Err(LinkError::Broken(cause))) => {
+                    unreached.extend((!unreached.contains(&node)).then_some(node));
+                    cause
+                }
                 None => {
+                    unreached.extend((!unreached.contains(&node)).then_some(node));
                     patience += PATIENCE_STEP;
                     "it is silent".into()
                 }
@@ -210,6 +254,14 @@ impl Cluster {
                 return Err(Error::NoAnswer { waited: self.options().timeout, cause });
             }
         }
+    }
+
+    fn is_relay(&self, group: GroupId, node: SocketAddr) -> bool {
+        self.0
+            .relays
+            .lock()
+            .get(&(group, node))
+            .is_some_and(|&until| self.environment().clock.now() < until)
     }
 
     /// The node that last answered for the group, unless it has failed to since.
@@ -241,12 +293,15 @@ impl Cluster {
         }
     }
 
-    /// The group's voters come first. The seeds follow, in case the voters have moved.
+    /// The group's voters come first. The other nodes follow, in case the votes have moved.
     fn candidate(&self, group: GroupId, turn: usize) -> SocketAddr {
         let map = Arc::clone(&self.0.map.lock());
-        let voters = map.voters.get(&group).map_or(&[][..], Vec::as_slice);
-        let seeds = self.0.seeds.iter().filter(|seed| !voters.contains(seed));
-        let all: Vec<SocketAddr> = voters.iter().chain(seeds).copied().collect();
+        let mut all = map.voters.get(&group).cloned().unwrap_or_default();
+        for node in self.0.seeds.iter().chain(&map.controls) {
+            if !all.contains(node) {
+                all.push(*node);
+            }
+        }
         all[turn % all.len()]
     }
 
@@ -254,6 +309,11 @@ impl Cluster {
     pub fn locate(&self, device: DeviceId) -> Option<DeviceAddress> {
         let target = *self.0.map.lock().targets.get(&device)?;
         Some(DeviceAddress { target, device })
+    }
+
+    /// Whether the device had been removed for good by then.
+    pub fn has_removed(&self, device: DeviceId) -> bool {
+        self.0.map.lock().removed.contains(&device.0)
     }
 
     /// Looks again for where things are, unless that has just been done.

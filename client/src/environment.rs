@@ -103,7 +103,8 @@ impl Environment {
         Self::new(self.metadata.clone(), self.shards.clone(), self.clock.clone(), self.random())
     }
 
-    pub(crate) fn random(&self) -> u64 {
+    /// A seeded number.
+    pub fn random(&self) -> u64 {
         self.random.lock().u64(..)
     }
 

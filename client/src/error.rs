@@ -145,7 +145,7 @@ fn errno(code: Code) -> i32 {
         Code::NoXattr => libc::ENODATA,
         Code::XattrTooLarge => libc::E2BIG,
         Code::XattrNameRange => libc::ERANGE,
-        Code::XattrsFull => libc::ENOSPC,
+        Code::XattrsFull | Code::NoSpace => libc::ENOSPC,
         Code::Locked => libc::EAGAIN,
         Code::TooManyLocks => libc::ENOLCK,
         Code::Unspecified | Code::NotLeader | Code::Busy | Code::SessionExpired => libc::EIO,

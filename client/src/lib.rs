@@ -38,11 +38,12 @@ mod stripe;
 mod volumes;
 
 pub use sluicefs_fabric::{
-    BufferPool, CallerMemory, DeviceAddress, ShardOp, ShardOutput, TransportChoice,
+    Buffer, BufferPool, CallerMemory, DeviceAddress, Payload, ShardOp, ShardOutput, TransportChoice,
 };
 pub use sluicefs_proto::id::InodeId;
 pub use sluicefs_proto::message::{
     Allocate, Caller, Inode, Listing, Lock, NewTime, Recall, Rename, SetAttributes, SetXattr,
+    Succeed,
 };
 
 pub use self::cache::Receipt;
@@ -50,8 +51,9 @@ pub use self::cluster::Cluster;
 pub use self::environment::{Clock, Environment, LinkError, Metadata, Shards};
 pub use self::error::{Error, Result};
 pub use self::file::{Data, File, Held, OpenOptions, Placed, Position, Sought};
-pub use self::filesystem::{Filesystem, NewMode, Space};
+pub use self::filesystem::{Filesystem, Inheritance, Loss, NewMode, Space};
 pub use self::mounts::{MountIdentity, Mounted};
 pub use self::options::{Access, Credential, Manner, Options};
 pub use self::path::this_process;
-pub use self::stripe::{Placement, StripeIo};
+pub use self::session::Kept;
+pub use self::stripe::{Encoded, Placement, StripeIo};

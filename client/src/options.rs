@@ -76,4 +76,6 @@ pub struct Manner {
     pub leases: bool,
     /// Refuse every change. Locks can still be taken.
     pub read_only: bool,
+    /// A random number that lets a later process [succeed](crate::Filesystem::succeed) this one.
+    pub lineage: u64,
 }

@@ -21,6 +21,7 @@ fn steps(path: &[u8]) -> impl Iterator<Item = Vec<u8>> {
 pub fn this_process() -> Caller {
     let groups = rustix::process::getgroups().unwrap_or_default();
     Caller {
+        request: 0,
         uid: rustix::process::geteuid().as_raw(),
         gid: rustix::process::getegid().as_raw(),
         groups: groups.into_iter().map(|gid| gid.as_raw()).collect(),

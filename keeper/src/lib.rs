@@ -1,44 +1,115 @@
-//! A node's background work. It reports the node to the cluster's leader, and frees the space of
-//! stripes that nothing refers to, and makes and frees its volumes. It repairs and rebalances
-//! nothing.
+//! A node's background work: repair, scrub, collection and compaction. It decides nothing about
+//! where data should be. A filesystem's leader does, and the keepers carry that out.
 //!
-//! A deleted file's inode is first an orphan. The keeper on the node that leads its filesystem has
-//! the group reap it, which leaves its stripes dead; then it deletes their shards and has the group
-//! forget them (`collect`). Shards that escape this, because their stripe was never committed or
-//! their device was down, are found when each keeper lists its own devices (`sweep`).
+//! Each keeper reports its node to the cluster, and tells the filesystems that its node leads how the
+//! cluster stands (`tend`). When one of them closes a set, or has chunks that lack a shard, every
+//! keeper takes a share of those (`repair`), works out what each needs (`remedy`), puts the shards and
+//! has the group record them, all within a `shift`. Shards that readers or the `scrub` find bad are put
+//! again in the same way (`mend`).
+//!
+//! The keeper on a filesystem's leader deletes dead stripes' shards (`collect`), and copies what is left
+//! of half-dead stripes and fragmented files (`compact`). Shards that no record names are found when
+//! each keeper lists its own devices (`sweep`).
 //!
 //! The keeper stores nothing and every step is safe to repeat, so it can die at any moment. Like
 //! the client, it is plain `async` Rust over a client environment.
 
 mod collect;
+mod compact;
+pub mod fsck;
+mod mend;
+mod remedy;
+mod repair;
+mod rewrite;
+mod scrub;
+mod shift;
 mod sweep;
+mod tend;
 mod volumes;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::lock::Mutex;
-use sluicefs_client::{Clock, Cluster, Result, StripeIo};
-use sluicefs_proto::id::{FilesystemId, GroupId};
-use sluicefs_proto::limits::{REPORT_INTERVAL, TICKET_TERM};
+use parking_lot::Mutex;
+use sluicefs_client::{BufferPool, Caller, Clock, Cluster, Result, StripeIo};
+use sluicefs_proto::id::FilesystemId;
 use sluicefs_proto::message::request::Ask;
-use sluicefs_proto::message::{Done, NodeReport};
-use sluicefs_proto::ticket::{Ticket, TicketKey};
+use sluicefs_proto::message::response::Answer;
+use sluicefs_proto::message::{
+    self, Done, Failure, LedFilesystem, NodeReport, NodeVitals, Upkeep, query,
+};
+use sluicefs_proto::standing::Standings;
+use sluicefs_proto::ticket::TicketKey;
 
 pub use self::volumes::keep_volumes;
 
-const TICKET_REFRESH: Duration = Duration::from_secs(TICKET_TERM.as_secs() / 5);
+/// How often a job that has found nothing to do looks again.
+const IDLE: Duration = Duration::from_secs(1);
 /// Deletes that one job has in flight.
 const PARALLEL_DELETES: usize = 256;
+/// Chunks that wait to be mended. The scrub finds any more.
+const MAX_REPORTS: usize = 4096;
+const FREE_BUFFER_BYTES: usize = 32 << 20;
+
+/// How often, and how fast, a keeper works.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// Between looks for deleted files and dead stripes.
+    pub collect_interval: Duration,
+    /// Between sweeps of the node's devices.
+    pub sweep_interval: Duration,
+    /// How long a stripe or a file is left alone before it is compacted.
+    pub compact_after: Duration,
+    /// From the end of a device's scrub to the start of its next.
+    pub scrub_interval: Duration,
+    /// The most that repair puts in a second. Compaction may copy as much again.
+    pub repair_bytes_per_second: u64,
+    /// The most that the scrub reads in a second.
+    pub scrub_bytes_per_second: u64,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            collect_interval: Duration::from_secs(1),
+            sweep_interval: Duration::from_secs(600),
+            compact_after: Duration::from_secs(60),
+            scrub_interval: Duration::from_secs(7 * 24 * 3600),
+            repair_bytes_per_second: 400 << 20,
+            scrub_bytes_per_second: 100 << 20,
+        }
+    }
+}
 
 /// One node's keeper.
 pub struct Keeper {
     cluster: Cluster,
     ticket_key: TicketKey,
     report: Box<dyn Fn() -> NodeReport + Send + Sync>,
-    sweep_interval: Duration,
-    stripes: Mutex<BTreeMap<FilesystemId, Arc<StripeIo>>>,
+    settings: Settings,
+    pool: BufferPool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    survey: Arc<Survey>,
+    /// The filesystems that this node led when it last asked.
+    led: BTreeMap<FilesystemId, LedFilesystem>,
+    /// Chunks that readers have complained of.
+    reported: BTreeSet<(FilesystemId, u64, u32)>,
+    /// Those that could not be mended while a device was down.
+    postponed: BTreeSet<(FilesystemId, u64, u32)>,
+    vitals: NodeVitals,
+    stripes: BTreeMap<FilesystemId, Arc<StripeIo>>,
+}
+
+/// The cluster as it was last described.
+#[derive(Default)]
+struct Survey {
+    cluster: message::Cluster,
+    standings: Standings,
 }
 
 impl Keeper {
@@ -46,51 +117,73 @@ impl Keeper {
     pub fn new(
         cluster: Cluster,
         ticket_key: TicketKey,
-        sweep_interval: Duration,
+        settings: Settings,
         report: impl Fn() -> NodeReport + Send + Sync + 'static,
     ) -> Self {
-        let report = Box::new(report);
-        Self { cluster, ticket_key, report, sweep_interval, stripes: Mutex::default() }
+        let (report, pool) = (Box::new(report), BufferPool::new(FREE_BUFFER_BYTES));
+        Self { cluster, ticket_key, report, settings, pool, state: Mutex::default() }
     }
 
     /// Works until it is dropped.
-    pub async fn run(self) {
+    pub async fn run(&self) {
         self.present_ticket();
-        futures::join!(self.keep_reporting(), self.keep_collecting(), self.keep_sweeping());
+        futures::join!(
+            self.keep_reporting(),
+            self.keep_surveying(),
+            self.keep_tending(),
+            self.keep_repairing(),
+            self.keep_mending(),
+            self.keep_scrubbing(),
+            self.keep_collecting(),
+            self.keep_compacting(),
+            self.keep_sweeping(),
+        );
+    }
+
+    /// The nodes and the devices that the cluster has removed, as far as it has heard.
+    pub fn removed(&self) -> (Vec<u64>, Vec<u64>) {
+        let cluster = &self.survey().cluster;
+        (cluster.removed_nodes.clone(), cluster.removed_devices.clone())
     }
 
     fn clock(&self) -> &dyn Clock {
         self.cluster.environment().clock.as_ref()
     }
 
-    async fn keep_reporting(&self) {
-        let mut ticketed = self.clock().unix_time();
-        loop {
-            let report = Ask::NodeReport((self.report)());
-            if let Err(error) = self.cluster.call::<Done>(GroupId::CLUSTER, report).await {
-                tracing::warn!("can't report to the cluster: {error}");
-            }
-            if self.clock().unix_time().abs_diff(ticketed) > TICKET_REFRESH {
-                ticketed = self.clock().unix_time();
-                self.present_ticket();
-            }
-            self.clock().sleep(REPORT_INTERVAL).await;
-        }
+    fn survey(&self) -> Arc<Survey> {
+        Arc::clone(&self.state.lock().survey)
     }
 
-    fn present_ticket(&self) {
-        let expires = self.clock().unix_time() + TICKET_TERM;
-        self.cluster
-            .environment()
-            .shards
-            .present(self.ticket_key.sign(&Ticket::for_a_node(expires)));
+    fn led(&self) -> Vec<FilesystemId> {
+        self.state.lock().led.keys().copied().collect()
     }
 
     async fn stripes(&self, filesystem: FilesystemId) -> Result<Arc<StripeIo>> {
-        if let Some(stripes) = self.stripes.lock().await.get(&filesystem) {
-            return Ok(Arc::clone(stripes));
+        let known = self.state.lock().stripes.get(&filesystem).cloned();
+        if let Some(stripes) = known {
+            return Ok(stripes);
         }
         let opened = StripeIo::open(&self.cluster, filesystem).await?;
-        Ok(Arc::clone(self.stripes.lock().await.entry(filesystem).or_insert(opened)))
+        Ok(Arc::clone(self.state.lock().stripes.entry(filesystem).or_insert(opened)))
+    }
+
+    async fn query<T>(&self, filesystem: FilesystemId, kind: query::Kind) -> Result<T>
+    where
+        T: TryFrom<Answer, Error = Failure>,
+    {
+        self.cluster.query(filesystem.into(), &Caller::default(), kind).await
+    }
+
+    async fn record(&self, filesystem: FilesystemId, upkeep: Upkeep) -> Result<()> {
+        self.cluster.call::<Done>(filesystem.into(), Ask::Upkeep(upkeep)).await.map(drop)
+    }
+
+    /// Waits until `bytes` since `began` are within the rate.
+    async fn throttle(&self, began: Duration, bytes: u64, bytes_per_second: u64) {
+        let due = began
+            + Duration::from_micros(bytes.saturating_mul(1_000_000) / bytes_per_second.max(1));
+        if let Some(early) = due.checked_sub(self.clock().now()) {
+            self.clock().sleep(early).await;
+        }
     }
 }

@@ -1,7 +1,6 @@
 //! One member of one group: a Raft replica and the service in front of it, with no I/O.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +13,9 @@ use sluicefs_raft::{
     Apply, Log, LogWrite, Members, Refusal, Replica, ReplicaConfig, Result, Rows, StateFiles, TICK,
 };
 
+use crate::addresses::Addresses;
 use crate::refusal::{Checked, settle};
+use crate::relay::{self, Received, Relays};
 use crate::service::{CHORE_INTERVAL, Plan, Sender, Service, View, decode_answer};
 use crate::{cluster, filesystem};
 
@@ -25,16 +26,28 @@ const EARLY_CAMPAIGN_TICKS: [u64; 3] = [1, 3, 6];
 const HOLD_FOR: Duration = Duration::from_secs(1);
 const MAX_HELD: usize = 1 << 16;
 
+/// What the cluster's group does with empty storage.
+pub enum Start {
+    /// Fails, since the storage may have been wiped.
+    Resume,
+    /// Founds a new cluster of these.
+    Found(Members),
+    /// Waits for the leader, which has accepted this node's id as a new one.
+    Join,
+}
+
 /// Which group to open.
 pub enum Role {
-    /// The cluster's. `founders` is given only to bootstrap empty storage.
+    /// The cluster's.
     Cluster {
-        /// The members that a new cluster starts with.
-        founders: Option<Members>,
+        /// For empty storage.
+        start: Start,
+        /// How long a node or device may be silent before it is taken for lost.
+        repair_after: Duration,
     },
     /// A filesystem's.
     Filesystem {
-        /// From [`Output::Host`].
+        /// From [`Output::Filesystem`].
         record: Box<Filesystem>,
         /// Signs its sessions' tickets.
         ticket_key: TicketKey,
@@ -57,15 +70,25 @@ pub enum Output {
         /// As given to [`Group::handle_request`].
         token: u64,
         /// The answer.
-        answer: Answer,
+        answer: Box<Answer>,
     },
-    /// Open this filesystem's group on this node. Said once for each, after every start.
-    Host(Filesystem),
+    /// There is such a filesystem. Said once for each, after every start. Open its group now if the
+    /// record names this node or the group has storage here, and otherwise at its first message.
+    Filesystem(Filesystem),
+}
+
+/// Where an answer goes.
+#[derive(Clone, Copy)]
+enum Asker {
+    /// The host, which gave this token.
+    Host(u64),
+    /// A follower, which gave this id.
+    Relay(NodeId, u64),
 }
 
 #[derive(Clone, Copy)]
 struct Origin {
-    token: u64,
+    asker: Asker,
     sender: Sender,
     /// The tenure at which the request came.
     since: Duration,
@@ -74,7 +97,7 @@ struct Origin {
 enum Waiting {
     Chore,
     Proposal(Origin),
-    Read(Origin, Ask),
+    Read(Origin, Box<Ask>),
 }
 
 /// What the service is not ready for.
@@ -88,12 +111,13 @@ pub struct Group {
     node: NodeId,
     replica: Replica,
     service: Box<dyn Service>,
-    addresses: Arc<BTreeMap<NodeId, SocketAddr>>,
-    /// In the cluster group: finds the filesystems that this node must host.
+    addresses: Addresses,
+    /// In the cluster group: finds new filesystems and nodes.
     watch: Option<cluster::Watch>,
     waiting: BTreeMap<u64, Waiting>,
     last_waiting: u64,
     held: Vec<(Origin, Held)>,
+    relays: Relays,
     outputs: Vec<Output>,
     ticks: u64,
     /// The last term that this member led, and for how long it has.
@@ -106,35 +130,47 @@ impl Group {
     pub fn open(
         mut config: ReplicaConfig,
         role: Role,
-        addresses: Arc<BTreeMap<NodeId, SocketAddr>>,
+        addresses: Addresses,
         log: Arc<dyn Log>,
         state: Box<dyn StateFiles>,
     ) -> Result<Self> {
-        let node = config.node;
-        let (apply, founders, watch, service): (Apply, _, _, Box<dyn Service>) = match role {
-            Role::Cluster { founders } => {
-                let watch = Some(cluster::Watch::new(node));
-                let service = cluster::ClusterService::new(Arc::clone(&addresses));
-                (cluster::apply, founders, watch, Box::new(service))
+        let (node, relays) = (config.node, Relays::new(config.seed));
+        let written_off = config.written_off.clone();
+        let (apply, start, watch, service): (Apply, _, _, Box<dyn Service>) = match role {
+            Role::Cluster { start, repair_after } => {
+                let watch = Some(cluster::Watch::new(addresses.clone()));
+                let service =
+                    cluster::ClusterService::new(addresses.clone(), repair_after, written_off);
+                (cluster::apply, start, watch, Box::new(service))
             }
             Role::Filesystem { record, ticket_key } => {
                 // Nobody watches a follower's state, so it may learn of commits a heartbeat late.
                 config.announce_commits = false;
-                let voters = record.voters.iter().copied().map(NodeId).collect();
-                let founders = Some(Members { voters, learners: Vec::new() });
-                let service = filesystem::FilesystemService::new(*record, ticket_key);
-                (filesystem::apply, founders, None, Box::new(service))
+                let voters: Vec<NodeId> = record.voters.iter().copied().map(NodeId).collect();
+                let start = if voters.contains(&node) {
+                    Start::Found(Members { voters, learners: Vec::new() })
+                } else {
+                    Start::Join
+                };
+                let service = filesystem::FilesystemService::new(*record, ticket_key, written_off);
+                (filesystem::apply, start, None, Box::new(service))
             }
         };
+        let replica = match start {
+            Start::Resume => Replica::open(config, log, state, apply, None),
+            Start::Found(founders) => Replica::open(config, log, state, apply, Some(founders)),
+            Start::Join => Replica::join(config, log, state, apply),
+        }?;
         Ok(Self {
             node,
-            replica: Replica::open(config, log, state, apply, founders)?,
+            replica,
             service,
             addresses,
             watch,
             waiting: BTreeMap::new(),
             last_waiting: 0,
             held: Vec::new(),
+            relays,
             outputs: Vec::new(),
             ticks: 0,
             term: 0,
@@ -155,11 +191,36 @@ impl Group {
         sender: Sender,
         ask: Ask,
     ) -> Result<()> {
+        let Ask::Relay(request) = ask else {
+            return self.take_request(now, Asker::Host(token), sender, ask);
+        };
+        let Some(leader) = self.replica.leader().filter(|&leader| leader != self.node) else {
+            return self.take_request(
+                now,
+                Asker::Host(token),
+                sender,
+                relay::unwrap(&request).unwrap_or(Ask::Relay(request)),
+            );
+        };
+        match self.relays.begin(token, (leader, self.ticks), sender, request) {
+            Some(message) => self.outputs.push(Output::Send { to: leader, message }),
+            None => self.refuse(Asker::Host(token), Refusal::Busy),
+        }
+        Ok(())
+    }
+
+    fn take_request(
+        &mut self,
+        now: Duration,
+        asker: Asker,
+        sender: Sender,
+        ask: Ask,
+    ) -> Result<()> {
         if !self.leads(now)? {
-            self.refuse(token, Refusal::NotLeader(self.replica.leader()));
+            self.refuse(asker, Refusal::NotLeader(self.replica.leader()));
             return Ok(());
         }
-        let origin = Origin { token, sender, since: self.tenure };
+        let origin = Origin { asker, sender, since: self.tenure };
         self.plan(now, origin, |service, view| service.plan(view, sender, ask))
     }
 
@@ -174,16 +235,16 @@ impl Group {
             self.serve(now, |service, view| settle(planner(service, &View { overdue, ..*view })))?;
         let accepted = match plan.unwrap_or_else(|failure| Plan::Answer(Answer::Failure(failure))) {
             Plan::Answer(answer) => {
-                self.outputs.push(Output::Answer { token: origin.token, answer });
+                self.send_answer(origin.asker, answer);
                 Ok(())
             }
             Plan::Propose(command) => {
                 self.wait(Waiting::Proposal(origin), |replica, id| replica.propose(id, command))
             }
-            Plan::Read(ask) => self.wait(Waiting::Read(origin, ask), Replica::read),
+            Plan::Read(ask) => self.wait(Waiting::Read(origin, ask.into()), Replica::read),
             Plan::Hold(ask) => self.hold(origin, Held::Request(ask)),
         };
-        accepted.unwrap_or_else(|refusal| self.refuse(origin.token, refusal));
+        accepted.unwrap_or_else(|refusal| self.refuse(origin.asker, refusal));
         Ok(())
     }
 
@@ -195,9 +256,9 @@ impl Group {
         fresh: bool,
     ) -> Result<()> {
         if self.serve(now, |service, view| service.may_answer(view, &mut answer, fresh))? {
-            self.outputs.push(Output::Answer { token: origin.token, answer });
+            self.send_answer(origin.asker, answer);
         } else if let Err(refusal) = self.hold(origin, Held::Answer(answer)) {
-            self.refuse(origin.token, refusal);
+            self.refuse(origin.asker, refusal);
         }
         Ok(())
     }
@@ -227,8 +288,16 @@ impl Group {
     }
 
     /// Takes what an authenticated node's [`Output::Send`] carried.
-    pub fn handle_message(&mut self, from: NodeId, message: &[u8]) -> Result<()> {
-        self.replica.handle_message(from, message)
+    pub fn handle_message(&mut self, now: Duration, from: NodeId, message: &[u8]) -> Result<()> {
+        match self.relays.receive(message) {
+            Received::Raft(message) => self.replica.handle_message(from, message)?,
+            Received::Request(id, sender, ask) => {
+                self.take_request(now, Asker::Relay(from, id), sender, *ask)?
+            }
+            Received::Answer(token, answer) => self.outputs.push(Output::Answer { token, answer }),
+            Received::Nothing => {}
+        }
+        Ok(())
     }
 
     /// Notes that messages to `peer` are being lost.
@@ -245,6 +314,9 @@ impl Group {
     pub fn handle_tick(&mut self, now: Duration) -> Result<()> {
         self.ticks += 1;
         self.replica.tick();
+        for token in self.relays.give_up(self.replica.leader(), self.ticks) {
+            self.refuse(Asker::Host(token), Refusal::NotLeader(self.replica.leader()));
+        }
         if EARLY_CAMPAIGN_TICKS.contains(&self.ticks)
             && self.replica.leader().is_none()
             && self.replica.members().voters.iter().min() == Some(&self.node)
@@ -255,8 +327,15 @@ impl Group {
             self.tenure += TICK;
             if self.tenure.as_millis().is_multiple_of(CHORE_INTERVAL.as_millis()) {
                 self.do_chores(now)?;
+                if let Some(wanted) =
+                    self.serve(now, |service, view| service.wanted_members(view))?
+                {
+                    self.replica.steer(&wanted);
+                }
             }
-            self.retry_held(now)?;
+            if self.leads(now)? {
+                self.retry_held(now)?;
+            }
         }
         Ok(())
     }
@@ -281,8 +360,8 @@ impl Group {
         }
         if let Some(watch) = &mut self.watch {
             let index = self.replica.applied_index();
-            let found = self.replica.with_rows(|rows| watch.new_filesystems(rows, index))?;
-            self.outputs.extend(found.into_iter().map(Output::Host));
+            let found = self.replica.with_rows(|rows| watch.look(rows, index))?;
+            self.outputs.extend(found.into_iter().map(Output::Filesystem));
         }
         outputs.append(&mut self.outputs);
         Ok(())
@@ -296,7 +375,9 @@ impl Group {
     fn handle_event(&mut self, now: Duration, event: sluicefs_raft::Output) -> Result<()> {
         use sluicefs_raft::Output as Event;
         match event {
-            Event::Send { to, message } => self.outputs.push(Output::Send { to, message }),
+            Event::Send { to, message } => {
+                self.outputs.push(Output::Send { to, message: relay::raft_message(message) })
+            }
             Event::Persist(write) => self.outputs.push(Output::Persist(write)),
             Event::Applied { token: id, reply } => {
                 if let Some(Waiting::Proposal(origin)) = self.waiting.remove(&id) {
@@ -305,14 +386,14 @@ impl Group {
             }
             Event::Readable { token: id } => {
                 if let Some(Waiting::Read(origin, ask)) = self.waiting.remove(&id) {
-                    self.plan(now, origin, |service, view| service.read(view, ask))?;
+                    self.plan(now, origin, |service, view| service.read(view, *ask))?;
                 }
             }
             Event::Aborted { token: id } => {
                 if let Some(Waiting::Proposal(origin) | Waiting::Read(origin, _)) =
                     self.waiting.remove(&id)
                 {
-                    self.refuse(origin.token, Refusal::NotLeader(self.replica.leader()));
+                    self.refuse(origin.asker, Refusal::NotLeader(self.replica.leader()));
                 }
             }
         }
@@ -324,7 +405,7 @@ impl Group {
         let leads = self.replica.is_leader();
         if !leads || self.term != self.replica.term() {
             for (origin, _) in std::mem::take(&mut self.held) {
-                self.refuse(origin.token, Refusal::NotLeader(self.replica.leader()));
+                self.refuse(origin.asker, Refusal::NotLeader(self.replica.leader()));
             }
         }
         if leads && self.term != self.replica.term() {
@@ -351,9 +432,12 @@ impl Group {
     ) -> Result<T> {
         let (leader, tenure, applied_index) =
             (self.node, self.tenure, self.replica.applied_index());
-        let service = self.service.as_mut();
+        let (service, members) = (self.service.as_mut(), &self.replica.members());
         self.replica.with_rows(|rows: &dyn Rows| {
-            call(service, &View { rows, leader, applied_index, now, tenure, overdue: false })
+            call(
+                service,
+                &View { rows, leader, applied_index, members, now, tenure, overdue: false },
+            )
         })
     }
 
@@ -368,16 +452,23 @@ impl Group {
         Ok(())
     }
 
-    fn refuse(&mut self, token: u64, refusal: Refusal) {
+    fn refuse(&mut self, asker: Asker, refusal: Refusal) {
         let failure = match refusal {
             Refusal::Busy => Code::Busy.into(),
             Refusal::TooLarge => Failure::new(Code::Invalid, "the request is too large"),
             Refusal::NotLeader(leader) => {
-                let address = leader.and_then(|leader| self.addresses.get(&leader));
-                let leader_address = address.map(ToString::to_string).unwrap_or_default();
+                let address = leader.and_then(|leader| self.addresses.get(leader));
+                let leader_address = address.map(|it| it.to_string()).unwrap_or_default();
                 Failure { leader_address, ..Code::NotLeader.into() }
             }
         };
-        self.outputs.push(Output::Answer { token, answer: Answer::Failure(failure) });
+        self.send_answer(asker, Answer::Failure(failure));
+    }
+
+    fn send_answer(&mut self, asker: Asker, answer: Answer) {
+        self.outputs.push(match asker {
+            Asker::Host(token) => Output::Answer { token, answer: answer.into() },
+            Asker::Relay(to, id) => Output::Send { to, message: relay::answer_message(id, answer) },
+        });
     }
 }

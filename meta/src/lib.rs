@@ -8,15 +8,20 @@
 //!
 //! Only `server` has sockets, threads or a clock. Everything else runs unchanged in the simulator.
 
+mod addresses;
 mod cluster;
 mod filesystem;
 mod group;
+mod plan;
 mod refusal;
+mod relay;
 mod server;
 mod service;
 mod table;
 
+pub use addresses::Addresses;
 pub use filesystem::audit::audit;
-pub use group::{Group, Output, Role};
-pub use server::{Credentials, Server, ServerConfig, ServerError, admin_token, bootstrap};
+pub use group::{Group, Output, Role, Start};
+pub use server::{Credentials, Folder, Server, ServerConfig, ServerError, admin_token};
 pub use service::Sender;
+pub use sluicefs_raft::Error as StorageError;

@@ -7,7 +7,7 @@ use sluicefs_proto::id::NodeId;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{Code, Failure, Response};
-use sluicefs_raft::{Error, Result, Rows, TICK};
+use sluicefs_raft::{Error, Members, Result, Rows, TICK};
 
 use crate::refusal::{Checked, Stop};
 
@@ -25,12 +25,19 @@ pub struct View<'a> {
     pub rows: &'a dyn Rows,
     pub leader: NodeId,
     pub applied_index: u64,
+    pub members: &'a Members,
     /// Since the Unix epoch. For timestamps and tickets only.
     pub now: Duration,
     /// How long this term has lasted, counted in ticks so that a pause of the node adds nothing.
     pub tenure: Duration,
     /// The request has been held for as long as it can be.
     pub overdue: bool,
+}
+
+impl View<'_> {
+    pub fn voters(&self) -> Vec<u64> {
+        self.members.voters.iter().map(|voter| voter.0).collect()
+    }
 }
 
 pub enum Plan {
@@ -64,6 +71,9 @@ pub trait Service: Send {
 
     /// Commands that the leader proposes by itself. Called at each [`CHORE_INTERVAL`] from zero.
     fn chores(&mut self, view: &View) -> Result<Vec<Vec<u8>>>;
+
+    /// Who should be in the group, if it knows enough to say. Called as often.
+    fn wanted_members(&mut self, view: &View) -> Result<Option<Members>>;
 }
 
 pub const CHORE_INTERVAL: Duration = TICK.saturating_mul(10);

@@ -103,6 +103,13 @@ pub trait Table: Rows {
         Ok(self.list_stored(span, limit)?.into_iter().map(|stored| stored.record).collect())
     }
 
+    /// What follows `prefix` in the keys that sort after `prefix` and then `after`.
+    fn list_tails<V>(&self, prefix: Key<V>, after: &[u8], limit: usize) -> Result<Vec<Vec<u8>>> {
+        let (length, span) = (prefix.bytes.len(), prefix.after(after));
+        let rows = self.scan(&span.from.bytes, &span.to, limit)?;
+        Ok(rows.into_iter().map(|(key, _)| key[length..].to_vec()).collect())
+    }
+
     fn any<V>(&self, span: &Span<V>) -> Result<bool> {
         Ok(!self.scan(&span.from.bytes, &span.to, 1)?.is_empty())
     }

@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 use fuser::Request;
 use sluicefs_client::{Caller, Result};
 
+/// Set in the id of a request that is sent again.
+const RESENT: u64 = 1 << 63;
 /// The uid and gid of a request that names none.
 const NOBODY: u32 = 65_534;
 /// A call that is stuck gives way to these, which mean "stop", and not to SIGCHLD and its like.
@@ -18,9 +20,11 @@ const POLL: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy)]
 pub struct Process {
-    uid: u32,
-    gid: u32,
+    pub uid: u32,
+    pub gid: u32,
     thread: u32,
+    /// The request's number, which is the same if the kernel sends it again.
+    pub request: u64,
 }
 
 fn field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
@@ -30,7 +34,7 @@ fn field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
 impl Process {
     pub fn of(request: &Request) -> Self {
         let (uid, gid) = (request.uid().unwrap_or(NOBODY), request.gid().unwrap_or(NOBODY));
-        Self { uid, gid, thread: request.pid() }
+        Self { uid, gid, thread: request.pid(), request: request.request_id().0 & !RESENT }
     }
 
     fn status(self) -> Option<String> {
@@ -45,6 +49,7 @@ impl Process {
             uid: self.uid,
             gid: self.gid,
             groups: groups.filter_map(|id| id.parse().ok()).collect(),
+            request: self.request,
         }
     }
 
@@ -54,7 +59,14 @@ impl Process {
     where
         F: Future<Output = Result<T>>,
     {
-        let error = match call(Caller { uid: self.uid, gid: self.gid, groups: Vec::new() }).await {
+        let error = match call(Caller {
+            uid: self.uid,
+            gid: self.gid,
+            groups: Vec::new(),
+            request: self.request,
+        })
+        .await
+        {
             Err(error) if matches!(error.errno(), libc::EACCES | libc::EPERM) => error,
             result => return result,
         };

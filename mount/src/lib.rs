@@ -9,27 +9,33 @@
 //! file is unchanged (`page_cache`), and drops them when the client learns of another's write
 //! (`invalidation`). Node ids are inode numbers and directory offsets are the cluster's cursors, so
 //! neither depends on this process.
+//!
+//! One process holds the `connection`, and another is its `server`. When that dies or is upgraded,
+//! the next finds what is open in the `ledger`, and has the kernel send its unanswered requests again.
 
 mod attributes;
 mod caller;
+mod connection;
 mod dispatch;
 mod handles;
+mod inheritance;
 mod invalidation;
+mod ledger;
 mod loans;
 mod operations;
 mod page_cache;
+mod server;
 
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use fuser::{Config, MountOption, Session, SessionACL};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
-use sluicefs_client::{Filesystem, MountIdentity};
+use sluicefs_client::MountIdentity;
 
-use self::loans::Loans;
-use self::operations::Operations;
+pub use self::connection::Connection;
+pub use self::server::{Server, Successor, Tenure};
 
 const DEVICE: &str = "/dev/fuse";
 const HELPERS: [&str; 2] = ["fusermount3", "fusermount"];
@@ -52,10 +58,13 @@ pub enum Error {
         /// Their reason.
         cause: String,
     },
+    /// A server can't reach the filesystem.
+    #[error(transparent)]
+    Client(#[from] sluicefs_client::Error),
+    /// The system refused a server something.
+    #[error("can't serve the mount: {0}")]
+    System(#[from] io::Error),
 }
-
-/// A filesystem that is mounted and waits to be [served](Self::serve).
-pub struct Mount(Session<Operations>);
 
 /// Whether this process could mount anything.
 pub fn check_available() -> Result<(), Error> {
@@ -66,56 +75,6 @@ pub fn check_available() -> Result<(), Error> {
 
 fn is_root() -> bool {
     rustix::process::geteuid().is_root()
-}
-
-impl Mount {
-    /// Mounts `filesystem`. Root's mount serves every user, and anyone else's
-    /// serves that user alone.
-    pub fn new(
-        filesystem: Filesystem,
-        identity: &MountIdentity,
-        path: &Path,
-    ) -> Result<Self, Error> {
-        check_available()?;
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let mut config = Config::default();
-        config.acl = if is_root() { SessionACL::All } else { SessionACL::Owner };
-        config.n_threads = Some(cores.clamp(2, 16));
-        config.mount_options = vec![
-            MountOption::FSName(identity.filesystem.clone()),
-            MountOption::Subtype(SUBTYPE.into()),
-            MountOption::DefaultPermissions,
-            MountOption::NoAtime,
-            MountOption::NoDev,
-            MountOption::NoSuid,
-        ];
-        config.mount_options.extend(filesystem.manner().read_only.then_some(MountOption::RO));
-        if is_root() {
-            // fuser passes the subtype on only when it mounts through the helper.
-            config.mount_options.push(MountOption::CUSTOM(format!("subtype={SUBTYPE}")));
-        }
-        let refused = |error: io::Error| Error::Refused {
-            path: path.into(),
-            cause: error.to_string().split_whitespace().collect::<Vec<_>>().join(" "),
-        };
-        // Once it is mounted, a path through it, such as `mnt/.`, would wait for us.
-        let path = &path.canonicalize().map_err(refused)?;
-        let (invalidator, orders) = invalidation::channel();
-        let (loans, recalls) = Loans::new(&filesystem);
-        let operations = Operations::new(filesystem, identity.encode(), invalidator, loans);
-        let session = Session::new(operations, path, &config).map_err(refused)?;
-        if let Err(error) = page_cache::raise_read_ahead(path) {
-            tracing::debug!("the kernel keeps its own read-ahead: {error}");
-        }
-        orders.carry_out(session.notifier()).map_err(refused)?;
-        recalls.carry_out(&session.notifier()).map_err(refused)?;
-        Ok(Self(session))
-    }
-
-    /// Serves requests until the mount is gone.
-    pub fn serve(self) -> io::Result<()> {
-        self.0.run()
-    }
 }
 
 /// Whether `path` is a FUSE mount whose daemon has died.

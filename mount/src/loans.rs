@@ -23,6 +23,8 @@ use crate::caller::wait_until_run;
 const LONGEST_LOAN: Duration = Duration::from_secs(1);
 /// The kernel starts a loan's time when the caller wakes, and rounds it up to a tick.
 const SLACK: Duration = Duration::from_millis(100);
+/// How long after it was made a loan is surely over.
+pub const LOANS_END: Duration = LONGEST_LOAN.saturating_add(SLACK);
 /// Each can be stuck behind one directory's lock.
 const THREADS: usize = 4;
 
@@ -93,7 +95,7 @@ impl Lender<'_> {
     pub fn moved(&mut self, parent: InodeId, name: &[u8], inode: &Inode) {
         if self.name(parent, name, inode).min(self.attributes(inode)) < LONGEST_LOAN {
             let (names, inodes, threads) = (vec![name.into()], vec![inode.id], vec![self.thread]);
-            let until = Some(Instant::now() + LONGEST_LOAN + SLACK);
+            let until = Some(Instant::now() + LOANS_END);
             drop(self.loans.order(parent.0, Lent { until, names, inodes, threads }));
         }
     }
@@ -118,11 +120,11 @@ impl Drop for Lender<'_> {
 
 impl Book {
     fn open_at(&mut self, now: Instant) {
-        if now > self.turned + LONGEST_LOAN + SLACK {
+        if now > self.turned + LOANS_END {
             self.pages[1] = std::mem::take(&mut self.pages[0]);
             self.turned = now;
         }
-        self.until = now + LONGEST_LOAN + SLACK;
+        self.until = now + LOANS_END;
     }
 
     fn entry(&mut self, subject: u64, thread: u32) -> &mut Lent {

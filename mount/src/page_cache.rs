@@ -26,7 +26,7 @@ pub struct Mode {
     pub direct: bool,
     writes: bool,
     keeps_pages: bool,
-    data_version: u64,
+    data_version: Option<u64>,
 }
 
 pub struct PageCache {
@@ -74,17 +74,28 @@ impl PageCache {
             && (flags & libc::O_APPEND != 0
                 || access == libc::O_WRONLY && pages.cached_handles == 0);
         let direct = self.allows_direct && (wants_direct || pages.direct_writers > 0);
+        let keeps_pages = pages.data_version == Some(inode.data_version);
+        Mode {
+            keeps_pages,
+            data_version: Some(inode.data_version),
+            ..self.restore(inode.id, flags, direct)
+        }
+    }
+
+    /// Counts a handle whose mode has been chosen. It vouches for no page.
+    pub fn restore(&mut self, inode: u64, flags: i32, direct: bool) -> Mode {
+        let (pages, writes) =
+            (self.inodes.entry(inode).or_default(), flags & libc::O_ACCMODE != libc::O_RDONLY);
         pages.cached_handles += usize::from(!direct);
         pages.direct_writers += usize::from(direct && writes);
-        let keeps_pages = pages.data_version == Some(inode.data_version);
-        Mode { direct, writes, keeps_pages, data_version: inode.data_version }
+        Mode { direct, writes, keeps_pages: false, data_version: None }
     }
 
     /// The kernel drops the old pages only after it has our answer to the open. Until a request on
     /// the handle shows that it has, another open must not be told to keep them.
     pub fn used(&mut self, inode: u64, mode: Mode) {
         if let Some(pages) = self.inodes.get_mut(&inode).filter(|_| !mode.writes) {
-            pages.data_version = pages.data_version.max(Some(mode.data_version));
+            pages.data_version = pages.data_version.max(mode.data_version);
         }
     }
 

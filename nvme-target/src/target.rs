@@ -11,7 +11,7 @@ use sluicefs_proto::id::DeviceId;
 use sluicefs_proto::message::Volume;
 use sluicefs_proto::nvme::{NamespaceList, Port};
 
-use crate::controller::{Catalog, Gauge};
+use crate::controller::Catalog;
 use crate::reactor::{Attachment, Errands, Listener, Mailbox, Parts, Reactor};
 use crate::volume::Manager;
 use crate::{DeviceUsage, Drive, Error, TargetConfig, VolumeInfo};
@@ -40,21 +40,17 @@ impl Target {
         let reactors = (0..config.reactors).map(|_| Parts::new(listener.take()));
         let (mut reactors, mailboxes): (Vec<_>, Vec<_>) =
             reactors.collect::<Result<_, _>>().map_err(Error::Reactor)?;
-        let gauges = drives.iter().map(|drive| Gauge::new(drive.usage())).collect();
-        let count = u16::try_from(config.reactors).expect("the settings were checked");
-        let owners: Vec<u16> = (0..count).cycle().take(drives.len()).collect();
-        for (drive, &owner) in drives.into_iter().zip(&owners) {
-            let lanes = reactors.iter().map(|_| drive.lane()).collect::<Result<Vec<_>, _>>()?;
-            let mut store = Some(drive.into_store());
-            for ((parts, lane), index) in reactors.iter_mut().zip(lanes).zip(0..) {
-                let device = Attachment::new(lane, owner, store.take_if(|_| index == owner));
-                parts.attach(device).map_err(Error::Reactor)?;
+        let catalog =
+            Arc::new(Catalog::new(config.ticket_key.clone(), config.stall_timeout, ports));
+        for drive in drives {
+            let holds = prepare(&catalog, config.reactors, drive)?;
+            catalog.devices.reveal();
+            for (parts, hold) in reactors.iter_mut().zip(holds) {
+                parts.attach(hold).map_err(Error::Reactor)?;
             }
         }
 
         let (answer, answers) = mpsc::channel();
-        let catalog =
-            Arc::new(Catalog::new(config.ticket_key.clone(), config.stall_timeout, ports, gauges));
         let mut target =
             Self { catalog, mailboxes: mailboxes.into(), threads: Vec::new(), volumes: None };
 
@@ -66,7 +62,8 @@ impl Target {
                 Reactor::new(index, parts, catalog, mailboxes, answer, &config)
             })?;
         }
-        let errands = Errands::new(Arc::clone(&target.mailboxes), owners, answers);
+        let errands =
+            Errands::new(Arc::clone(&target.mailboxes), Arc::clone(&target.catalog), answers);
         target.volumes = Some(Manager::start(Arc::clone(&target.catalog), errands).into());
         Ok(target)
     }
@@ -83,7 +80,39 @@ impl Target {
 
     /// How full each device is, in the order they were given.
     pub fn usage(&self) -> Vec<DeviceUsage> {
-        self.catalog.devices.iter().map(Gauge::read).collect()
+        self.catalog.devices.present().map(|(_, gauge)| gauge.read()).collect()
+    }
+
+    /// Serves one more drive, and its volumes. It can be given 1,024 in its life.
+    pub fn add_drive(&self, drive: Drive) -> Result<(), Error> {
+        let (mut manager, devices) = (self.manager().lock(), &self.catalog.devices);
+        if devices.find(drive.id()).is_some() {
+            return Err(twins(drive.id()));
+        }
+        if devices.is_full() {
+            return Err(too_many());
+        }
+        let attached = manager.errands.attach(prepare(&self.catalog, self.mailboxes.len(), drive)?);
+        devices.reveal();
+        attached.map_err(|_| Error::Config("the target has stopped".into()))?;
+        manager.adopt(devices.count() - 1);
+        Ok(())
+    }
+
+    /// Stops serving the drive and its volumes, and changes nothing on it. It is closed and unlocked
+    /// as soon as its I/O has ended. A drive that is not here is no error.
+    pub fn remove_drive(&self, device: DeviceId) {
+        let _manager = self.manager().lock();
+        for served in self.volumes().iter().filter(|served| served.device == device) {
+            self.catalog.withdraw(served.volume.id);
+        }
+        self.catalog.devices.find(device).inspect(|(_, gauge)| gauge.mark_removed());
+    }
+
+    /// Refuses puts that would take the drive's use past about `bytes`, unless they come with a
+    /// node's ticket. That keeps room for repair and compaction.
+    pub fn limit_clients(&self, device: DeviceId, bytes: u64) {
+        self.catalog.devices.find(device).inspect(|(_, gauge)| gauge.limit_clients(bytes));
     }
 
     /// The volumes that it serves, by name. Their sizes are rounded up to whole blocks.
@@ -140,22 +169,41 @@ fn pin(core: usize) -> Result<(), Error> {
     })
 }
 
+/// Enters the drive in the catalog, unrevealed, and returns each reactor's hold on it.
+fn prepare(catalog: &Catalog, reactors: usize, drive: Drive) -> Result<Vec<Attachment>, Error> {
+    let lanes = (0..reactors).map(|_| drive.lane()).collect::<Result<Vec<_>, _>>()?;
+    let owner =
+        catalog.devices.count() % u16::try_from(reactors).expect("the settings were checked");
+    catalog.devices.prepare(drive.usage(), owner);
+    let mut store = Some(drive.into_store());
+    let hold = |(lane, index)| Attachment::new(lane, owner, store.take_if(|_| index == owner));
+    Ok(lanes.into_iter().zip(0..).map(hold).collect())
+}
+
+fn too_many() -> Error {
+    Error::Config(format!(
+        "a target takes at most {} devices; start another",
+        NamespaceList::CAPACITY
+    ))
+}
+
+fn twins(id: DeviceId) -> Error {
+    Error::Config(format!("two devices have the id {id}, so one is a copy of the other; remove it"))
+}
+
 fn check_drives(drives: &[Drive]) -> Result<(), Error> {
     let mut ids = BTreeSet::new();
-    let problem = if drives.len() > NamespaceList::CAPACITY {
-        format!("a target takes at most {} devices; start another", NamespaceList::CAPACITY)
-    } else if let Some(twin) = drives.iter().find(|drive| !ids.insert(drive.id())) {
-        format!("two devices have the id {}, so one is a copy of the other; remove it", twin.id())
-    } else {
-        return Ok(());
-    };
-    Err(Error::Config(problem))
+    match drives.iter().find(|drive| !ids.insert(drive.id())) {
+        _ if drives.len() > NamespaceList::CAPACITY => Err(too_many()),
+        Some(twin) => Err(twins(twin.id())),
+        None => Ok(()),
+    }
 }
 
 impl Drop for StopOnPanic {
     fn drop(&mut self) {
         if thread::panicking() {
-            self.0.devices.iter().for_each(Gauge::mark_failed);
+            self.0.devices.present().for_each(|(_, gauge)| gauge.mark_failed());
             self.1.iter().for_each(Mailbox::stop);
         }
     }

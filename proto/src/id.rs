@@ -49,7 +49,7 @@ id! {
     SetId(u32), "{}"
 }
 id! {
-    /// A version of a filesystem's placement. It grows with every change to any of its sets.
+    /// The number of the keeper's shift that put a shard. Clients put under zero.
     Generation(u32), "{}"
 }
 

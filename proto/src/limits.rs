@@ -47,7 +47,11 @@ pub const MAX_STRIPE_BYTES: u32 = 256 << 20;
 pub const MAX_STRIPE_CHUNKS: usize = 1024;
 /// The most writes in one commit.
 pub const MAX_COMMIT_WRITES: usize = 4096;
-/// The most files in one. Its outcome has each one's inode, and must fit in a row.
+/// The most chunks in one relocation.
+pub const MAX_CHUNK_MOVES: usize = 1024;
+/// An extent below this length is short. Compaction joins runs of them.
+pub const SHORT_EXTENT_BYTES: u32 = 256 << 10;
+/// The most files in one commit. Its outcome has each one's inode, and must fit in a row.
 pub const MAX_COMMIT_FILES: usize = 256;
 /// The most operations in one batch.
 pub const MAX_BATCH_OPERATIONS: usize = 1024;

@@ -1,7 +1,5 @@
 //! The protobuf messages in `schema/`, and what can be derived from one alone.
 
-use std::fmt;
-use std::str::FromStr;
 use std::sync::LazyLock;
 
 pub use generated::*;
@@ -147,55 +145,6 @@ impl Extent {
     }
 }
 
-impl Chunk {
-    /// Whether the device at `place` in its set acknowledged its shard.
-    pub fn is_stored_on(&self, place: usize) -> bool {
-        place < u32::BITS as usize && self.stored_on >> place & 1 == 1
-    }
-}
-
-impl Protection {
-    /// The most copies of a chunk.
-    pub const MAX_COPIES: u32 = 3;
-
-    /// `count` full copies.
-    pub const fn copies(count: u32) -> Self {
-        Self { data_shards: 1, total_shards: count }
-    }
-
-    /// The fewest shards that a write must store: enough to lose one, if there is one to spare.
-    pub fn minimum_shards(self) -> u32 {
-        self.total_shards.min(self.data_shards.saturating_add(1))
-    }
-
-    /// Whether this version can store data that way.
-    pub fn is_supported(self) -> bool {
-        self.data_shards == 1 && (1..=Self::MAX_COPIES).contains(&self.total_shards)
-    }
-}
-
-impl fmt::Display for Protection {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.data_shards {
-            1 => write!(f, "{}x", self.total_shards),
-            data => write!(f, "{data}+{}", self.total_shards.saturating_sub(data)),
-        }
-    }
-}
-
-impl FromStr for Protection {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        if text.contains('+') {
-            return Err("this version has no erasure coding; use 1x, 2x or 3x");
-        }
-        let count = text.trim().trim_end_matches(['x', 'X', '×']).trim_end().parse();
-        let protection = count.ok().map(Self::copies).filter(|copies| copies.is_supported());
-        protection.ok_or("give the number of copies: 1x, 2x or 3x")
-    }
-}
-
 impl Failure {
     /// A failure whose code needs explaining.
     pub fn new(code: Code, detail: impl Into<String>) -> Self {
@@ -251,23 +200,18 @@ answers!(
     Found(Box<Found>),
     Recalls(Recalls),
     Xattrs(Xattrs),
-    Locks(Locks)
+    Locks(Locks),
+    Duties(Duties),
+    Stripes(Stripes),
+    Candidates(Candidates),
+    References(References),
+    ScrubMark(ScrubMark),
+    Examination(Examination)
 );
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn protection_is_read_as_people_write_it() {
-        for text in ["3x", "3X", " 3 x ", "3", "3×"] {
-            assert_eq!(text.parse(), Ok(Protection::copies(3)), "{text}");
-        }
-        for text in ["", "x", "0x", "4x", "-1x", "three", "2+1"] {
-            assert!(text.parse::<Protection>().is_err(), "{text}");
-        }
-        assert_eq!([1, 2, 3].map(|n| Protection::copies(n).minimum_shards()), [1, 2, 2]);
-    }
 
     #[test]
     fn clipping_an_extent_moves_its_place_in_the_stripe() {

@@ -57,6 +57,10 @@ pub struct ReplicaConfig {
     pub max_pending_bytes: usize,
     /// The most reads that may await their outcome.
     pub max_pending_reads: usize,
+    /// Nodes that are gone for good, and are taken to be no members whatever the log says. This
+    /// brings back a group that has lost its quorum, with whatever its survivors hold. Every
+    /// survivor must be given the same list.
+    pub written_off: Vec<NodeId>,
 }
 
 impl ReplicaConfig {
@@ -80,6 +84,7 @@ impl ReplicaConfig {
             max_pending_proposals: 4096,
             max_pending_bytes: 16 << 20,
             max_pending_reads: 16_384,
+            written_off: Vec::new(),
         }
     }
 

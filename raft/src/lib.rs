@@ -5,7 +5,7 @@
 //! [`Storage`] keeps the logs and state files of all a node's groups in one folder.
 //!
 //! The crate does not know what commands or rows mean, and does not make a retried command apply
-//! once: those are the state machine's jobs. It does not change a group's members. A replica has no
+//! once: those are the state machine's jobs. It changes a group's members when its host says to. A replica has no
 //! socket, thread, clock or unseeded randomness, so the same inputs give the same outputs, in a
 //! node or in a simulator.
 //!
@@ -41,7 +41,7 @@ pub use self::error::{Error, Result};
 pub use self::log::{Log, LogEntry, LogWrite};
 pub use self::members::Members;
 pub use self::output::{Output, Refusal};
-pub use self::replica::Replica;
+pub use self::replica::{Replica, stored_members};
 pub use self::rows::{Apply, MAX_ROW_BYTES, Rows, RowsMut};
 pub use self::state::StateFiles;
 pub use self::storage::Storage;

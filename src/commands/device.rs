@@ -1,13 +1,17 @@
-//! `sluicefs device`: this machine's NVMe drives.
+//! `sluicefs device`: this machine's NVMe drives, and a cluster's devices.
 
 use std::io::{self, Write};
 
 use anyhow::Result;
 use serde::Serialize;
+use sluicefs_proto::id::DeviceId;
 use sluicefs_proto::message::{DriveHealth, DriveReport};
 use sluicefs_target::device::vfio::{self, Health, Listing, PciAddress, Report, State};
 
+use super::device_add;
+use super::duty::{self, Part};
 use super::status::print_json;
+use crate::config;
 use crate::text::{printable, size, table};
 
 #[derive(clap::Subcommand)]
@@ -22,6 +26,30 @@ pub enum Command {
     Bind(Drives),
     /// Give drives back to the kernel
     Unbind(Drives),
+    /// Format a drive and give it to the node that --config names, running or not
+    Add(device_add::Args),
+    /// Move a device's data to the others, and wait until that is done
+    Drain {
+        /// The device's id, from `sluicefs status`
+        #[arg(value_parser = device_id)]
+        id: DeviceId,
+        #[command(flatten)]
+        flags: duty::DrainFlags,
+    },
+    /// Drain a device, and then have its node let go of it for good
+    Remove {
+        /// The device's id, from `sluicefs status`
+        #[arg(value_parser = device_id)]
+        id: DeviceId,
+        #[command(flatten)]
+        flags: duty::RemoveFlags,
+    },
+}
+
+fn device_id(text: &str) -> Result<DeviceId, &'static str> {
+    u64::from_str_radix(text.trim(), 16)
+        .map(DeviceId)
+        .map_err(|_| "give the 16 hex digits that `sluicefs status` shows")
 }
 
 #[derive(clap::Args)]
@@ -57,9 +85,12 @@ struct ListRow {
     reason: Option<String>,
 }
 
-pub fn run(command: Command) -> Result<()> {
+pub fn run(command: Command, config: &config::Flag) -> Result<()> {
     let mut out = io::stdout();
     match command {
+        Command::Add(args) => device_add::run(&args, config)?,
+        Command::Drain { id, flags } => duty::drain(config, Part::Device(id), &flags)?,
+        Command::Remove { id, flags } => duty::remove(config, Part::Device(id), &flags)?,
         Command::List { json } => {
             let rows: Vec<ListRow> = vfio::list().into_iter().map(ListRow::from).collect();
             if json { print_json(&rows)? } else { print(&mut out, &rows)? }

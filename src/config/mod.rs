@@ -16,13 +16,13 @@ pub use sluicefs_client::config::{
 use sluicefs_client::config::{load, read_text};
 
 pub use self::access::AccessFlags;
-pub use self::node::{NodeConfig, PollMode};
+pub use self::node::{CREDENTIAL_FILES, NodeConfig, PollMode};
 
 const MIN_SECRET_BYTES: usize = 32;
 
 #[derive(clap::Args)]
 pub struct Flag {
-    /// A client's config, such as the client.toml that `dev` writes; for `node`, the node's
+    /// A client's config, such as the client.toml that `dev` writes; to run or change one node, its node.toml
     #[arg(long, global = true, env = VARIABLE, value_name = "FILE", hide_env_values = true)]
     config: Option<PathBuf>,
 }

@@ -6,15 +6,22 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use sluicefs_client::{Access, Credential};
+use sluicefs_keeper::Settings;
 use sluicefs_meta::Credentials;
 use sluicefs_proto::id::NodeId;
 use sluicefs_proto::ticket::TicketKey;
 use sluicefs_proto::tls::Identity;
+use sluicefs_proto::volume::check_label;
 use sluicefs_target::{Poll, TargetConfig};
 
 use super::{Address, ClusterId, Interval, Size, TransportMode, read_secret, read_text};
 
-#[derive(Serialize, Deserialize)]
+/// What the metadata disk keeps for recording deletes once it is full.
+const METADATA_RESERVE: Size = Size(128 << 20);
+pub const CREDENTIAL_FILES: [&str; 4] = ["ca.pem", "node.pem", "node.key", "cluster.secret"];
+
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct NodeConfig {
     pub id: u64,
@@ -25,6 +32,7 @@ pub struct NodeConfig {
     pub more_fabrics: Vec<Address>,
     pub transport: Option<TransportMode>,
     pub traffic_class: Option<u8>,
+    pub rack: Option<String>,
     pub metadata: PathBuf,
     pub devices: Vec<PathBuf>,
     pub device_size: Option<Size>,
@@ -39,11 +47,18 @@ pub struct NodeConfig {
     pub buffer_memory: Option<Size>,
     pub max_connections: Option<usize>,
     pub metadata_cache: Option<Size>,
+    pub metadata_reserve: Option<Size>,
+    pub repair_after: Option<Interval>,
+    pub repair_rate: Option<Size>,
+    pub scrub_interval: Option<Interval>,
+    pub scrub_rate: Option<Size>,
+    pub compact_after: Option<Interval>,
+    pub collect_interval: Option<Interval>,
     pub sweep_interval: Option<Interval>,
-    /// Each node's id and control address.
+    /// Ids and control addresses: of this node, and of all the founders or some running nodes.
     pub nodes: BTreeMap<u64, Address>,
     #[serde(skip)]
-    pub folder: PathBuf,
+    pub file: PathBuf,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize, clap::ValueEnum)]
@@ -65,12 +80,12 @@ impl From<PollMode> for Poll {
 impl NodeConfig {
     pub fn load(path: &Path) -> Result<Self> {
         let mut config: Self = super::load(path)?;
-        config.folder = std::path::absolute(path)?.parent().unwrap_or(path).into();
+        config.file = std::path::absolute(path)?;
         config.check().with_context(|| path.display().to_string())?;
         Ok(config)
     }
 
-    fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         let id = self.id;
         ensure!(!self.nodes.contains_key(&0), "[nodes] has a node 0; number them from 1");
         ensure!(
@@ -85,6 +100,20 @@ impl NodeConfig {
             );
         }
         ensure!(!self.devices.is_empty(), "`devices` is empty; name a block device or a file");
+        for (name, rate) in [("repair_rate", self.repair_rate), ("scrub_rate", self.scrub_rate)] {
+            ensure!(
+                rate.is_none_or(|it| it.0 >= 1 << 20),
+                "`{name}` is bytes a second; give at least \"1MiB\""
+            );
+        }
+        ensure!(
+            self.metadata_reserve_bytes() >= 1 << 20,
+            "`metadata_reserve` is too small; give at least \"1MiB\""
+        );
+        self.rack
+            .iter()
+            .try_for_each(|rack| check_label("rack", rack))
+            .map_err(anyhow::Error::msg)?;
         Ok(())
     }
 
@@ -103,7 +132,7 @@ impl NodeConfig {
     }
 
     pub fn path(&self, path: &Path) -> PathBuf {
-        self.folder.join(path)
+        self.file.with_file_name("").join(path)
     }
 
     pub fn control_addresses(&self) -> BTreeMap<NodeId, SocketAddr> {
@@ -115,6 +144,55 @@ impl NodeConfig {
         let secret = read_secret(&self.path(&self.secret))?;
         let identity = Identity { certificate: read(&self.certificate)?, key: read(&self.key)? };
         Ok(Credentials { ca: read(&self.ca)?, identity, secret })
+    }
+
+    /// The same, with the names that credentials have in a node's own folder.
+    pub fn with_own_credential_files(self) -> Self {
+        let [ca, certificate, key, secret] = CREDENTIAL_FILES.map(PathBuf::from);
+        Self { ca, certificate, key, secret, ..self }
+    }
+
+    /// Writes the credentials' files, and then this.
+    pub fn save_with(&self, credentials: &Credentials) -> Result<()> {
+        let Credentials { ca, identity, secret } = credentials;
+        let secret = format!("{}\n", String::from_utf8_lossy(secret));
+        for (path, text) in [
+            (&self.ca, ca),
+            (&self.certificate, &identity.certificate),
+            (&self.key, &identity.key),
+            (&self.secret, &secret),
+        ] {
+            super::write_private(&self.path(path), text)?;
+        }
+        super::save(&self.file, self)
+    }
+
+    /// How the node reaches the cluster as a client.
+    pub fn access(&self) -> Result<Access> {
+        let Credentials { ca, identity, .. } = self.credentials()?;
+        let nodes = self.control_addresses().into_values().collect();
+        Ok(Access { nodes, ca, credential: Credential::Node(identity) })
+    }
+
+    pub fn metadata_reserve_bytes(&self) -> u64 {
+        self.metadata_reserve.unwrap_or(METADATA_RESERVE).0
+    }
+
+    pub fn keeper(&self) -> Settings {
+        let defaults = Settings::default();
+        let time = |given: Option<Interval>, default| given.map_or(default, |it| it.0);
+        Settings {
+            collect_interval: time(self.collect_interval, defaults.collect_interval),
+            sweep_interval: time(self.sweep_interval, defaults.sweep_interval),
+            compact_after: time(self.compact_after, defaults.compact_after),
+            scrub_interval: time(self.scrub_interval, defaults.scrub_interval),
+            repair_bytes_per_second: self
+                .repair_rate
+                .map_or(defaults.repair_bytes_per_second, |it| it.0),
+            scrub_bytes_per_second: self
+                .scrub_rate
+                .map_or(defaults.scrub_bytes_per_second, |it| it.0),
+        }
     }
 
     pub fn target(&self, ticket_key: TicketKey) -> TargetConfig {

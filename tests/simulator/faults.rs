@@ -56,10 +56,16 @@ impl World {
         self.faults.lock().episodes.push((now..now + duration + RECOVERY, machines));
     }
 
+    pub fn begin_lasting_episode(&self, what: &str, node: usize) {
+        self.begin_episode(what, vec![Machine::Node(node)], Duration::from_secs(1 << 30));
+    }
+
     /// Usually a leader, since followers are seldom missed.
-    fn victim(&self) -> usize {
+    pub fn victim(&self) -> usize {
         let leader = self.leader(FILESYSTEM_GROUP).filter(|_| self.chance(50));
-        leader.unwrap_or_else(|| self.index(self.nodes.len()))
+        leader.unwrap_or_else(|| {
+            self.members().nth(self.index(self.members().count())).expect("it was counted")
+        })
     }
 }
 
@@ -115,7 +121,12 @@ async fn strike(world: &Arc<World>, usual: Weather) {
         }
         51..61 => isolate(world, Machine::Node(node), duration).await,
         61..68 => isolate(world, Machine::Client(side), duration).await,
-        68..76 => split(world, duration).await,
+        68..71 => {
+            let (client, node) = (Machine::Client(side), Machine::Node(node));
+            world.begin_episode("a cut between a client and", vec![node], duration);
+            world.cut(&[(client, node), (node, client)][..1 + world.index(2)], duration).await;
+        }
+        71..76 => split(world, duration).await,
         76..85 => {
             world.begin_episode("a storm over", world.machines(), brief);
             let (loss, max_delay_us) = (world.pick(20..250), world.pick(1000..200_000));

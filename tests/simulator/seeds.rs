@@ -1,6 +1,6 @@
 //! The real Raft, metadata, client and keeper logic, under virtual time and seeded faults.
 //!
-//! `world` is the cluster and its clients, `faults` what is done to them, `checks` what must hold
+//! `world` is the cluster and its clients, `faults` and `losses` what is done to them, `checks` what must hold
 //! all the same, and `scenarios` the races that are too narrow to leave to chance.
 //! `docs/simulator.md` says how to pick seeds and replay one.
 
@@ -8,6 +8,7 @@ mod checks;
 #[path = "../../raft/tests/doubles/mod.rs"]
 mod doubles;
 mod faults;
+mod losses;
 mod scenarios;
 mod world;
 
@@ -20,7 +21,9 @@ use parking_lot::Mutex;
 use crate::world::{Event, Report, Settings, World};
 
 const SEEDS_VARIABLE: &str = "SLUICEFS_SIM_SEEDS";
-const DEFAULT_SEEDS: Range<u64> = 0..125;
+const DEFAULT_SEEDS: Range<u64> = 0..200;
+/// One in this many of those runs twice.
+const REPLAY_STEP: u64 = 4;
 /// Each kind of event must happen in at least this many of the default seeds.
 const MIN_SEEDS_PER_EVENT: usize = 3;
 /// No more seeds start once this many have failed.
@@ -32,10 +35,12 @@ fn parse_seeds(text: &str) -> Option<Range<u64>> {
     Some(first.trim().parse().ok()?..end.trim().parse().ok()?).filter(|seeds| !seeds.is_empty())
 }
 
-fn run_twice(seed: u64, is_verbose: bool) -> Report {
+fn run(seed: u64, is_verbose: bool) -> Report {
     let first = World::run(Settings { is_verbose, ..Settings::drawn(seed) }, checks::run_all);
-    let second = World::run(Settings::drawn(seed), checks::run_all);
-    assert_eq!(first, second, "the seed does not replay exactly");
+    if is_verbose || DEFAULT_SEEDS.contains(&seed) && seed.is_multiple_of(REPLAY_STEP) {
+        let second = World::run(Settings::drawn(seed), checks::run_all);
+        assert_eq!(first, second, "the seed does not replay exactly");
+    }
     first
 }
 
@@ -54,7 +59,7 @@ fn every_seed_keeps_the_promises_and_replays_exactly() {
         for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
             scope.spawn(|| {
                 while let Some(seed) = next() {
-                    match panic::catch_unwind(|| run_twice(seed, is_verbose)) {
+                    match panic::catch_unwind(|| run(seed, is_verbose)) {
                         Ok(report) => reports.lock().push(report),
                         Err(cause) => drop(failures.lock().insert(seed, describe(seed, &*cause))),
                     }

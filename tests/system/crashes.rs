@@ -1,15 +1,14 @@
-//! Nodes that are killed, and devices that rot.
+//! Nodes that are killed.
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::FileExt;
 use std::os::unix::process::ExitStatusExt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use rustix::process::Signal;
 
 use crate::machine;
-use crate::rig::{MIB, Rig, Running, assert_same, children, pattern, signal, wait_for};
+use crate::rig::{MIB, Rig, Running, assert_same, descendants, pattern, signal, wait_for};
 
 fn checkpoint(step: u64) -> Vec<u8> {
     pattern(step, [100, 70_000, 5 * MIB][usize::try_from(step % 3).unwrap()])
@@ -60,7 +59,7 @@ fn synced_data_is_whole_after_every_process_is_killed() {
     open.write_all(&pattern(100, 7 * MIB)).unwrap();
     open.sync_all().unwrap();
     open.write_all(&pattern(101, 3 * MIB)).unwrap();
-    children(rig.dev_pid()).into_iter().for_each(|pid| signal(pid, Signal::KILL));
+    descendants(rig.dev_pid()).into_iter().for_each(|pid| signal(pid, Signal::KILL));
     drop(open);
     rig.stop_with(Signal::KILL);
 
@@ -136,25 +135,4 @@ fn without_a_quorum_a_call_can_be_interrupted_and_fails_after_its_timeout() {
     rig.restart_nodes(&[1, 2]);
     fs::create_dir(rig.path("c/healed")).unwrap();
     sluicefs_mount::detach(&rig.path("c")).unwrap();
-}
-
-#[test]
-fn a_flipped_byte_is_read_from_another_copy_or_not_at_all() {
-    let rig = Rig::started(&["--size", "32M"]);
-    let data = pattern(1, MIB);
-    rig.put("file", &data);
-    let rot = |node| {
-        let path = rig.path(format!("d/node{node}/device0"));
-        let device = fs::read(&path).unwrap();
-        let block = device.chunks(4096).position(|block| block == &data[8192..12_288]).unwrap();
-        let file = File::options().write(true).open(path).unwrap();
-        file.write_all_at(&[!data[8192]], block as u64 * 4096).unwrap();
-        file.sync_all().unwrap();
-    };
-    for node in [1, 2] {
-        rot(node);
-        assert_same(&rig.get("file"), &data);
-    }
-    rot(3);
-    rig.assert_refused(&["cat", "default:/file"], &["default:/file", "checksum"]);
 }

@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use sluicefs_mount::{is_dead, is_mounted};
 
 use crate::machine;
-use crate::rig::{Rig, Running, children, has_ended, signal, wait_for};
+use crate::rig::{Rig, Running, descendants, has_ended, signal, wait_for};
 
 #[test]
 fn dev_runs_its_command_exits_with_its_status_and_serves_the_same_data_again() {
@@ -38,8 +38,8 @@ fn however_dev_ends_it_leaves_no_process_and_no_mount() {
         assert!(is_mounted(&rig.path("d/mnt")));
         let listed = format!("{} fuse.sluicefs ", rig.path("d/mnt").display());
         assert!(fs::read_to_string("/proc/mounts").unwrap().contains(&listed));
-        let started = children(rig.dev_pid());
-        assert_eq!(started.len(), 4);
+        let started = descendants(rig.dev_pid());
+        assert_eq!(started.len(), 5);
         assert_eq!(rig.stop_with(how).success(), how != Signal::KILL);
         wait_for("its children to end", || started.iter().copied().all(has_ended).then_some(()));
         assert!(!is_mounted(&rig.path("d/mnt")) && !is_dead(&rig.path("d/mnt")));
@@ -116,8 +116,12 @@ fn a_mount_replaces_one_whose_daemon_was_killed() {
     };
     let first = start();
     fs::write(point.join("file"), "closed").unwrap();
+    let servers = descendants(first.0.id());
     drop(first);
-    assert!(is_dead(&point));
+    servers.iter().for_each(|&pid| signal(pid, Signal::KILL));
+    wait_for("its server to end", || {
+        (servers.iter().copied().all(has_ended) && is_dead(&point)).then_some(())
+    });
 
     let mut second = start();
     assert_eq!(rig.text("c/file"), "closed");

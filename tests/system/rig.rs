@@ -68,6 +68,13 @@ pub fn children(pid: u32) -> Vec<u32> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).filter(is_child).collect()
 }
 
+/// Its children, and then theirs.
+pub fn descendants(pid: u32) -> Vec<u32> {
+    let children = children(pid);
+    let further: Vec<u32> = children.iter().copied().flat_map(descendants).collect();
+    [children, further].concat()
+}
+
 /// A cluster that is mounted on `a` and `b`, unless the machine can't mount.
 pub fn mounted() -> Option<Rig> {
     can_mount().then(|| Rig::started(&[]))
@@ -108,7 +115,7 @@ impl Rig {
         let dev = Arc::clone(&watched);
         std::thread::spawn(move || {
             if finished.recv_timeout(WATCHDOG) == Err(RecvTimeoutError::Timeout) {
-                let processes = dev.lock().unwrap().map(children).unwrap_or_default();
+                let processes = dev.lock().unwrap().map(descendants).unwrap_or_default();
                 processes.into_iter().for_each(|pid| signal(pid, Signal::KILL));
             }
         });
@@ -229,12 +236,25 @@ impl Rig {
         serde_json::from_slice(&self.run(&["status", "--json"])).unwrap()
     }
 
+    pub fn wait_for_status(&self, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
+        wait_for(what, || {
+            std::thread::sleep(Duration::from_millis(100));
+            Some(self.status()).filter(&holds)
+        })
+    }
+
     pub fn node_pid(&self, node: u64) -> u32 {
         self.text(&format!("d/node{node}/pid")).trim().parse().unwrap()
     }
 
-    /// The process that serves `a` or `b`.
+    /// The process that serves `a` or `b`, or is about to.
     pub fn mount_pid(&self, mount: &str) -> u32 {
+        let supervisor = self.supervisor_pid(mount);
+        wait_for("a server", || children(supervisor).into_iter().find(|&pid| !has_ended(pid)))
+    }
+
+    /// The process that holds that mount.
+    pub fn supervisor_pid(&self, mount: &str) -> u32 {
         let serves = |pid: &u32| {
             let line = fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default();
             line.contains("\0mount\0") && line.contains(&format!("/{mount}\0"))

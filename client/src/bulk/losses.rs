@@ -49,6 +49,30 @@ impl Bulk {
         self.check_no_loss_since(losses_before).and(self.report_loss())
     }
 
+    pub fn inherit_loss(&self, error: Error, directories: Vec<u64>) {
+        self.state.lock().losses.record(self.clock.now(), error, directories);
+    }
+
+    /// Has the next change in the directory fail, and no other.
+    pub fn inherit_mark(&self, error: Error, directory: u64) {
+        let losses = &mut self.state.lock().losses;
+        if losses.last.replace(error).is_none() {
+            losses.is_reported = true;
+        }
+        losses.marked.insert(directory);
+        losses.untraced.insert(directory);
+    }
+
+    pub fn has_pending(&self) -> bool {
+        !self.state.lock().files.is_empty()
+    }
+
+    /// Whether no caller has been told of the last loss, and the directories that have yet to report one.
+    pub fn unreported(&self) -> (bool, BTreeSet<u64>) {
+        let losses = &self.state.lock().losses;
+        (losses.last.is_some() && !losses.is_reported, losses.marked.clone())
+    }
+
     pub fn count_losses(&self) -> u64 {
         self.state.lock().losses.count
     }

@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::options::{Access, Credential, Options};
 
 /// How long a client waits for a cluster that it has not yet heard from. It covers an election.
-const FIRST_CONTACT: Duration = Duration::from_secs(8);
+pub const BRIEF_TIMEOUT: Duration = Duration::from_secs(8);
 const MIN_MEMORY: Size = Size(32 << 20);
 const MAX_IO_THREADS: usize = 64;
 
@@ -100,7 +100,8 @@ impl ClientConfig {
         Err(Error::Setup(format!("{}: {fault}", path.display())))
     }
 
-    fn options(&self) -> Options {
+    /// Its limits, with the defaults for those that it does not give.
+    pub fn options(&self) -> Options {
         let defaults = Options::default();
         Options {
             memory_bytes: self.memory.map_or(defaults.memory_bytes, Size::saturating_usize),
@@ -132,13 +133,13 @@ impl ClientConfig {
 
     /// A client for a few questions, which should not hang if the cluster is down.
     pub fn connect_briefly(&self) -> Result<Cluster> {
-        self.connect_within(FIRST_CONTACT)
+        self.connect_within(BRIEF_TIMEOUT)
     }
 
     /// A client that rides out failures, of a cluster that has just been seen to answer.
     pub async fn connect(&self) -> Result<Cluster> {
         let cluster = self.connect_within(Duration::MAX)?;
-        cluster.with_timeout(FIRST_CONTACT).describe().await?;
+        cluster.with_timeout(BRIEF_TIMEOUT).describe().await?;
         Ok(cluster)
     }
 }

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
-pub use self::client::{ClientConfig, TransportMode};
+pub use self::client::{BRIEF_TIMEOUT, ClientConfig, TransportMode};
 pub use self::values::{Address, ClusterId, Interval, Size};
 use crate::error::{Error, Result};
 

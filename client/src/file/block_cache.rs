@@ -18,7 +18,8 @@ pub type Block = Shared<oneshot::Receiver<Arc<Buffer>>>;
 /// Where a block is sent once it has been read.
 pub type Arrival = oneshot::Sender<Arc<Buffer>>;
 
-pub(super) type Key = (StripeId, u16, u32);
+/// With the length, since a chunk's blocks change when it is coded.
+pub(super) type Key = (StripeId, u16, u32, u32);
 
 pub struct BlockCache {
     limit_bytes: usize,
@@ -44,7 +45,7 @@ struct Entry {
 }
 
 pub(super) fn key(block: &Span) -> Key {
-    (block.stripe, block.index, block.offset)
+    (block.stripe, block.index, block.offset, block.length)
 }
 
 impl State {
@@ -120,12 +121,10 @@ impl BlockCache {
 
 #[cfg(test)]
 mod tests {
-    use sluicefs_proto::message::Chunk;
-
     use super::*;
 
     fn block(index: u16) -> Span {
-        Span { stripe: StripeId(1), index, chunk: Chunk::default(), offset: 0, length: 4096 }
+        Span { stripe: StripeId(1), index, length: 4096, ..Span::default() }
     }
 
     #[test]

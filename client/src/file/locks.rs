@@ -32,6 +32,8 @@ pub(super) struct Holders {
     owners: BTreeMap<Owner, Arc<AtomicBool>>,
     /// The stripes up to this were written under locks that have been lost.
     pub lost_through: u64,
+    /// The last call that took or freed one has had no answer, and may yet take effect.
+    is_in_doubt: bool,
 }
 
 fn everything((owner, whole_file): Owner) -> Lock {
@@ -51,7 +53,13 @@ impl OpenInode {
 
     async fn set_lock(&self, session: &Arc<Session>, lock: Lock, unlock: bool) -> Result<Outcome> {
         let set = SetLock { inode: self.id.0, lock: Some(lock), unlock };
-        session.submit(&Caller::default(), Kind::SetLock(set)).await
+        let was_in_doubt = std::mem::replace(&mut self.state.lock().holders.is_in_doubt, true);
+        if was_in_doubt || session.needs_fence() {
+            session.wait_for_earlier().await?;
+        }
+        let outcome = session.submit(&Caller::default(), Kind::SetLock(set)).await?;
+        self.state.lock().holders.is_in_doubt = false;
+        Ok(outcome)
     }
 
     async fn commit_for_next_holder(&self, client: &Client) {
@@ -170,6 +178,27 @@ impl File {
     /// Frees all of an owner's byte-range locks, as closing any of its descriptors does.
     pub async fn unlock_all(&self, owner: u64) -> Result<()> {
         self.inode.unlock(&self.client, everything((owner, false)), None).await
+    }
+
+    /// Whether this owner may hold a lock on the file, or the handle has lost one.
+    pub fn may_hold(&self, lock: Lock) -> bool {
+        self.lost_locks.load(Ordering::SeqCst)
+            || self.inode.state.lock().holders.owners.contains_key(&(lock.owner, lock.whole_file))
+    }
+
+    /// For an owner that locked through this handle in an earlier process, whose locks the session
+    /// has taken over, or that has lost them.
+    pub fn inherit_locks(&self, lock: Lock, are_lost: bool) {
+        if are_lost {
+            self.lost_locks.store(true, Ordering::SeqCst);
+        } else {
+            self.inode
+                .state
+                .lock()
+                .holders
+                .owners
+                .insert((lock.owner, lock.whole_file), Arc::clone(&self.lost_locks));
+        }
     }
 
     /// Whether anyone on this client may hold a lock on the file.

@@ -5,17 +5,13 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sluicefs_proto::id::{InodeId, StripeId};
-use sluicefs_proto::limits::MAX_STRIPE_CHUNKS;
+use sluicefs_proto::id::InodeId;
 use sluicefs_proto::message::{Extent, FileMap, Inode, Stripe};
-use sluicefs_proto::shard::MAX_SHARD_BYTES;
 
 use super::ranges::Sought;
 use crate::error::{Result, malformed};
-use crate::stripe::Span;
+use crate::stripe::{BLOCK_BYTES, Span};
 
-/// The unit of read-ahead. Blocks start at multiples of it within a chunk.
-pub const BLOCK_BYTES: u32 = 1 << 20;
 const MAX_PAGES: usize = 256;
 
 /// Is told of an open file whose bytes have changed in a way that this client did not foresee.
@@ -28,6 +24,8 @@ pub struct ExtentMap {
     /// When the last call that vouched for this version was made.
     confirmed: Option<Duration>,
     pages: BTreeMap<u64, Arc<Page>>,
+    /// The client's count of detours when the pages were last checked against it.
+    detours: Option<u64>,
 }
 
 /// All the extents that touch one range of one version of the file.
@@ -109,6 +107,23 @@ impl ExtentMap {
         Ok(page)
     }
 
+    /// Repair and compaction move bytes without changing a file's version.
+    pub fn forget_pages(&mut self) {
+        self.pages.clear();
+    }
+
+    /// Does so if any of the client's reads has made a detour since the last call.
+    pub fn note_detours(&mut self, count: u64) {
+        if self.detours.replace(count).unwrap_or(0) != count {
+            self.forget_pages();
+        }
+    }
+
+    /// Whether it has the first page of that version.
+    pub fn has_page_of(&self, inode: &Inode) -> bool {
+        inode.data_version == self.inode.data_version && self.pages.contains_key(&0)
+    }
+
     pub fn page(&self, offset: u64) -> Option<Arc<Page>> {
         let (_, page) = self.pages.range(..=offset).next_back()?;
         page.range.contains(&offset).then(|| Arc::clone(page))
@@ -118,18 +133,13 @@ impl ExtentMap {
 impl Page {
     fn is_sound(&self) -> bool {
         let holds = |stripe: &Stripe, extent: &Extent| {
-            (1..=MAX_SHARD_BYTES).contains(&(stripe.chunk_bytes as usize))
-                && stripe.chunks.len() == stripe.length.div_ceil(stripe.chunk_bytes) as usize
-                && stripe.chunks.len() <= MAX_STRIPE_CHUNKS
-                && extent
-                    .stripe_offset
-                    .checked_add(extent.length)
-                    .is_some_and(|end| end <= stripe.length)
+            extent.stripe_offset.checked_add(extent.length).is_some_and(|end| end <= stripe.length)
         };
         let placed = |extent: &Extent| {
             self.stripes.get(&extent.stripe).is_some_and(|stripe| holds(stripe, extent))
         };
         !self.range.is_empty()
+            && self.stripes.values().all(Stripe::is_sound)
             && self.extents.iter().all(placed)
             && self.extents.is_sorted_by(|one, next| one.end() <= next.offset)
     }
@@ -154,40 +164,22 @@ impl Page {
         let first = self.extents.partition_point(|extent| extent.end() <= range.start);
         let mut pieces = Vec::new();
         for extent in &self.extents[first..] {
-            let Some(mut rest) = extent.clip(range.start, range.end) else { break };
+            let Some(part) = extent.clip(range.start, range.end) else { break };
             let stripe = &self.stripes[&extent.stripe];
             let is_dense = extent.length >= stripe.length.min(BLOCK_BYTES) / 4;
-            while rest.length > 0 {
-                let block = block_at(stripe, rest.stripe_offset);
-                let offset = rest.stripe_offset % stripe.chunk_bytes;
-                let length = rest.length.min(block.offset + block.length - offset);
-                let span = Span { offset, length, ..block };
-                pieces.push(Piece { file_offset: rest.offset, span, block, is_dense });
-                rest.offset += u64::from(length);
-                rest.stripe_offset += length;
-                rest.length -= length;
+            let mut file_offset = part.offset;
+            for (span, block) in Span::cut(stripe, part.stripe_offset, part.length) {
+                pieces.push(Piece { file_offset, span, block, is_dense });
+                file_offset += u64::from(span.length);
             }
         }
         pieces
     }
 }
 
-fn block_at(stripe: &Stripe, stripe_offset: u32) -> Span {
-    let index = stripe_offset / stripe.chunk_bytes;
-    let chunk_bytes = stripe.chunk_bytes.min(stripe.length - index * stripe.chunk_bytes);
-    let offset = stripe_offset % stripe.chunk_bytes / BLOCK_BYTES * BLOCK_BYTES;
-    Span {
-        stripe: StripeId(stripe.id),
-        index: index.try_into().expect("a sound stripe has few chunks"),
-        chunk: stripe.chunks[index as usize],
-        offset,
-        length: BLOCK_BYTES.min(chunk_bytes - offset),
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use sluicefs_proto::message::Chunk;
+    use sluicefs_proto::message::{Chunk, Form, Protection};
 
     use super::*;
 
@@ -195,7 +187,7 @@ mod tests {
 
     /// A 10-byte hole, then all but the first 100 bytes of a stripe of 3 MiB in 2 MiB chunks.
     fn file_map(data_version: u64) -> FileMap {
-        let chunks = vec![Chunk::default(); 2];
+        let chunks = vec![Chunk { stored_on: 1, ..Chunk::default() }; 2];
         FileMap {
             inode: Some(Inode { size: 4 << 20, data_version, ..Inode::default() }),
             start: 0,
@@ -211,7 +203,7 @@ mod tests {
                 length: 3 * MIB,
                 chunk_bytes: 2 * MIB,
                 chunks,
-                ..Stripe::default()
+                protection: Some(Protection::copies(1)),
             }],
         }
     }
@@ -227,6 +219,19 @@ mod tests {
             [(10, 0, 100, MIB - 100), ((1 << 20) - 90, 0, MIB, MIB), ((2 << 20) - 90, 1, 0, MIB)]
         );
         assert_eq!(page.pieces(0..10), []);
+    }
+
+    #[test]
+    fn pieces_of_a_coded_chunk_end_with_its_slices() {
+        let mut map = file_map(1);
+        map.stripes[0].protection = Some(Protection::code(3, 1));
+        map.stripes[0].chunks[1] = Chunk { set: 0, stored_on: 0b1111, form: Form::Coded.into() };
+        let page = ExtentMap::default().add(map, Duration::ZERO).unwrap();
+        let describe = |it: &Piece| (it.span.slice_place(), it.span.shard_offset(), it.span.length);
+        assert_eq!(
+            page.pieces(2 << 20..4 << 20).iter().map(describe).collect::<Vec<_>>(),
+            [(Some(0), 90, 349_478), (Some(1), 0, 349_568), (Some(2), 0, 349_440)]
+        );
     }
 
     #[test]

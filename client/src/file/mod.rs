@@ -22,7 +22,6 @@ use sluicefs_proto::posix::access;
 
 pub use self::block_cache::BlockCache;
 pub use self::losses::Losses;
-pub use self::map::BLOCK_BYTES;
 use self::open_table::OpenInode;
 pub use self::open_table::OpenTable;
 pub use self::packed_blocks::PackedBlocks;
@@ -35,6 +34,7 @@ pub use self::write_memory::WriteMemory;
 use crate::error::{Error, Result, malformed};
 use crate::filesystem::Client;
 use crate::lock::Mutex;
+pub use crate::stripe::BLOCK_BYTES;
 
 /// How to open a file.
 #[derive(Clone, Copy, Debug, Default)]
@@ -106,6 +106,11 @@ pub struct Held {
     pub(crate) _inode: Arc<OpenInode>,
 }
 
+/// The caller for all of a handle's later calls, which are not the one that opened it.
+pub fn unnumbered(caller: &Caller) -> Caller {
+    Caller { request: 0, ..caller.clone() }
+}
+
 impl File {
     pub(crate) async fn open(
         client: &Arc<Client>,
@@ -136,12 +141,40 @@ impl File {
         if inode.may_be_freed(found) {
             return Err(Code::Stale.into());
         }
-        if map.end == 0 {
+        // A leased map may be older than the one that another handle has had to fetch.
+        if map.end == 0 || inode.state.lock().map.has_page_of(found) {
             inode.state.lock().map.confirm(found, asked);
         } else {
             inode.state.lock().map.add(map, asked)?;
         }
-        Ok(Self::new(client, Arc::new(caller.clone()), inode, options))
+        Ok(Self::new(client, Arc::new(unnumbered(caller)), inode, options))
+    }
+
+    pub(crate) async fn reopen(
+        client: &Arc<Client>,
+        caller: &Caller,
+        id: InodeId,
+        options: OpenOptions,
+    ) -> Result<Self> {
+        let (inode, asked) = (client.files.register(id)?, client.cluster.environment().clock.now());
+        let found = client.get_inode(id).await?;
+        inode.state.lock().map.confirm(&found, asked);
+        Ok(Self::new(client, Arc::new(unnumbered(caller)), inode, options))
+    }
+
+    /// For a handle whose writes were lost with an earlier process. It fails from now on, as do the
+    /// file's other writers so far, and its next rename.
+    pub fn inherit_lost_writes(&self) {
+        self.inode.lose(Error::SessionLost);
+        self.client.losses.record(self.id(), Error::SessionLost);
+    }
+
+    /// Whether all that it has written is durable.
+    pub fn is_saved(&self) -> bool {
+        let is_pending = self.was_pending && self.client.bulk.inode(self.id().0).is_some();
+        !is_pending
+            && self.inode.state.lock().writes.uncommitted_stripes() == 0
+            && self.check_saved().is_ok()
     }
 
     /// A handle on a file that is about to be made.
@@ -175,6 +208,11 @@ impl File {
     /// Its inode.
     pub fn id(&self) -> InodeId {
         self.inode.id
+    }
+
+    /// Who opened it.
+    pub fn caller(&self) -> &Caller {
+        &self.caller
     }
 
     /// How it was opened.

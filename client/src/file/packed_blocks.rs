@@ -117,7 +117,6 @@ impl PackedBlocks {
 #[cfg(test)]
 mod tests {
     use sluicefs_proto::id::StripeId;
-    use sluicefs_proto::message::Chunk;
 
     use super::*;
 
@@ -125,13 +124,7 @@ mod tests {
 
     /// Reads some files of a block. Returns how many were served from it, and how often it was fetched.
     fn read(cache: &PackedBlocks, seconds: u64, index: u16, files: u32) -> (usize, u32) {
-        let block = Span {
-            stripe: StripeId(1),
-            index,
-            chunk: Chunk::default(),
-            offset: 0,
-            length: FILES << 12,
-        };
+        let block = Span { stripe: StripeId(1), index, length: FILES << 12, ..Span::default() };
         let (now, mut fetches) = (Duration::from_secs(seconds), 0);
         let served =
             (0..files).filter_map(|_| cache.read(now, &block, 1 << 12, |_| fetches += 1)).count();

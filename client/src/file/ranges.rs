@@ -31,7 +31,7 @@ pub struct Placed {
     pub chunk: u16,
     /// Where it starts in the chunk.
     pub chunk_offset: u32,
-    /// Those that have the chunk.
+    /// Those that have these bytes: each copy, or the one slice.
     pub devices: Vec<DeviceId>,
 }
 
@@ -106,7 +106,12 @@ impl File {
         let mut layout = Vec::<Placed>::new();
         for piece in page.pieces(offset..page.range.end) {
             let (offset, span) = (piece.file_offset, piece.span);
+            let holders = placement.holders(span.chunk);
+            let holders =
+                holders.filter(|(place, _)| span.slice_place().is_none_or(|it| it == *place));
+            let devices: Vec<DeviceId> = holders.map(|(_, device)| device).collect();
             if let Some(last) = layout.last_mut()
+                && last.devices == devices
                 && (last.stripe, last.chunk) == (span.stripe, span.index)
                 && (last.offset + u64::from(last.length), last.chunk_offset + last.length)
                     == (offset, span.offset)
@@ -120,7 +125,7 @@ impl File {
                 stripe: span.stripe,
                 chunk: span.index,
                 chunk_offset: span.offset,
-                devices: placement.holders(span.chunk),
+                devices,
             });
         }
         Ok((layout, (page.range.end < page.file_bytes).then_some(page.range.end)))

@@ -1,6 +1,7 @@
 //! Reads: from the extent map to blocks that were read ahead, or to exact ranges of shards.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,15 +12,17 @@ use sluicefs_proto::message::{FileMap, GetMap, query};
 
 use super::File;
 use super::block_cache::Arrival;
-use super::map::{BLOCK_BYTES, Page, Piece};
+use super::map::{Page, Piece};
 use super::read_ahead::Run;
 use crate::error::{Error, Result, malformed};
-use crate::stripe::Span;
+use crate::stripe::{BLOCK_BYTES, Span};
 
 /// An open file is checked for other clients' changes this often, and at each read of its end.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// The most that one [`File::read`] returns.
 const MAX_READ_BYTES: usize = 16 << 20;
+/// The first may have come from an old map, and the second from one that a keeper then outdated.
+const HOPELESS_FAILURES: u32 = 3;
 pub(super) const PARALLEL_PIECES: usize = 32;
 
 /// The bytes of one read, still in the buffers that they arrived in.
@@ -96,21 +99,23 @@ impl File {
     where
         F: Future<Output = Result<T>>,
     {
-        let (mut retry, mut last_version) = (self.client.cluster.retry(), None);
+        let (mut retry, mut failures) = (self.client.cluster.retry(), BTreeMap::new());
         loop {
-            let error = match attempt().await {
-                Err(error @ Error::NotRead { .. }) => error,
+            let (error, shard) = match attempt().await {
+                Err(error @ Error::NotRead { shard, .. }) => (error, shard),
                 result => return result,
             };
-            // The stripe may have been replaced and freed, or its devices may have moved.
+            // The stripe may have been replaced and freed, or its shards may have moved.
+            self.inode.state.lock().map.forget_pages();
             self.load_page(offset).await?;
             self.client.stripes.refresh().await?;
-            let version = Some(self.inode.state.lock().map.inode().data_version);
-            let hopeless = version == last_version && !error.is_passing_read_failure();
-            if hopeless || !retry.pause().await {
+            let count = failures.entry(shard).or_insert(0);
+            *count += u32::from(!error.is_passing_read_failure());
+            // However late it is, a new map gets its try.
+            let is_first = *count == 1 && !error.is_passing_read_failure();
+            if *count == HOPELESS_FAILURES || !is_first && !retry.pause().await {
                 return Err(error);
             }
-            last_version = version;
         }
     }
 
@@ -138,7 +143,9 @@ impl File {
     pub(super) async fn refresh(&self) -> Result<()> {
         let asked = self.client.cluster.environment().clock.now();
         let inode = self.client.get_inode(self.id()).await?;
-        self.inode.state.lock().map.confirm(&inode, asked);
+        let map = &mut self.inode.state.lock().map;
+        map.confirm(&inode, asked);
+        map.note_detours(self.client.stripes.detours());
         Ok(())
     }
 

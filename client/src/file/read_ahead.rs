@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::map::BLOCK_BYTES;
+use crate::stripe::BLOCK_BYTES;
 
 /// Enough to keep many devices busy for one reader.
 const MAX_WINDOW_BYTES: u64 = 16 << 20;

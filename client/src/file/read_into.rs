@@ -3,7 +3,6 @@
 use std::cell::Cell;
 use std::future::ready;
 use std::ops::Range;
-use std::sync::Arc;
 
 use futures::{StreamExt, stream};
 use sluicefs_fabric::Buffer;
@@ -11,7 +10,8 @@ use sluicefs_fabric::Buffer;
 use super::File;
 use super::read::{PARALLEL_PIECES, distance};
 use crate::error::{Error, Result};
-use crate::stripe::{Span, StripeIo};
+use crate::filesystem::Client;
+use crate::stripe::Span;
 
 /// A long read is planned, and if need be tried again, this much at a time.
 const WINDOW_BYTES: usize = 256 << 20;
@@ -28,7 +28,7 @@ pub trait Destination {
 /// Up to a block of stored bytes.
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
-    stripes: &'a Arc<StripeIo>,
+    client: &'a Client,
     span: Span,
 }
 
@@ -39,7 +39,7 @@ impl Source<'_> {
 
     /// Each copy that is tried gets a new `buffer`, and all have been dropped when this ends.
     pub async fn get(self, buffer: impl Fn() -> Buffer) -> Result<()> {
-        self.stripes.get_into(self.span, buffer).await.map(drop)
+        self.client.stripes.get_into(self.span, buffer, &self.client.pool).await
     }
 }
 
@@ -87,9 +87,9 @@ impl File {
             at = next.end;
         }
         // After a failure, the gets under way must end before another try lends the same bytes.
-        let (failed, stripes) = (Cell::new(false), &self.client.stripes);
+        let (failed, client) = (Cell::new(false), &*self.client);
         let fills = pieces.iter().take_while(|_| !failed.get()).map(|piece| {
-            to.fill(distance(origin, piece.file_offset), Source { stripes, span: piece.span })
+            to.fill(distance(origin, piece.file_offset), Source { client, span: piece.span })
         });
         let results = stream::iter(fills).buffer_unordered(PARALLEL_PIECES);
         let first_failure = |outcome: Result<()>, result: Result<()>| {

@@ -52,7 +52,7 @@ impl Client {
         let files = Arc::<OpenTable>::default();
         let cache = Cache::new(Arc::clone(clock), options.memory_bytes);
         let stripes = StripeIo::open(cluster, id).await?;
-        let session = Session::open(cluster, id.into(), &files, &cache, manner.leases).await?;
+        let session = Session::open(cluster, id.into(), &files, &cache, manner).await?;
         let client = Arc::new(Self {
             cluster: cluster.clone(),
             group: id.into(),
@@ -104,6 +104,15 @@ impl Client {
         self.current_session()
     }
 
+    /// Tells the group now which orphans are open.
+    pub async fn claim_orphans(&self) -> Result<()> {
+        let is_due = |session: &Session| {
+            session.forget_claims();
+            true
+        };
+        self.maintain(is_due).await
+    }
+
     /// Renews the session, or replaces it if it has expired.
     async fn maintain(&self, is_due: fn(&Session) -> bool) -> Result<()> {
         let _maintaining = self.maintaining.lock().await;
@@ -115,14 +124,14 @@ impl Client {
             Err(Error::SessionLost) if self.current_session().is_ok() => {
                 tracing::warn!("the session has expired; opening another");
                 let Self { cluster, group, files, cache, manner, .. } = self;
-                let fresh = Session::open(cluster, *group, files, cache, manner.leases).await?;
+                let fresh = Session::open(cluster, *group, files, cache, *manner).await?;
                 files.all().iter().for_each(|file| file.lose_locks());
                 if let Some(current) = self.session.lock().as_mut() {
                     *current = fresh;
                 }
                 Ok(())
             }
-            result => result,
+            result => result.map(|()| self.stripes.follow(session.placement_version())),
         }
     }
 

@@ -9,7 +9,7 @@ use sluicefs_proto::message::{Caller, Code, Create, Inode, Link, SetAttributes, 
 use super::{Filesystem, only_inode};
 use crate::bulk::Work;
 use crate::error::{Error, Result};
-use crate::file::{File, Held, OpenOptions};
+use crate::file::{File, Held, OpenOptions, unnumbered};
 use crate::session::Session;
 
 /// The mode that is asked for a new inode.
@@ -102,7 +102,7 @@ impl Filesystem {
         mode: NewMode,
         options: OpenOptions,
     ) -> Result<File> {
-        let (client, caller) = (&self.0, Arc::new(caller.clone()));
+        let (client, numbered, caller) = (&self.0, caller, Arc::new(unnumbered(caller)));
         client.check_writable()?;
         let session = client.session().await?;
         if client.manner.leases {
@@ -114,7 +114,7 @@ impl Filesystem {
         let file = File::unborn(client, &caller, InodeId(create.inode), options)?;
         let inode = match client.bulk.create(&client.cache, &session, &caller, &create)? {
             Some(pending) => pending,
-            None => only_inode(client.submit_in(&session, &caller, Kind::Create(create)).await?)?,
+            None => only_inode(client.submit_in(&session, numbered, Kind::Create(create)).await?)?,
         };
         Ok(file.born(&inode))
     }

@@ -6,17 +6,19 @@ mod creation;
 mod lookup;
 mod renaming;
 mod space;
+mod succession;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
 use sluicefs_proto::id::{FilesystemId, InodeId};
-use sluicefs_proto::message::{Code, Failure, Inode, Recall};
+use sluicefs_proto::message::{Inode, Recall};
 
 pub(crate) use self::client::{Client, only_inode};
 pub use self::creation::NewMode;
 pub use self::space::Space;
+pub use self::succession::{Inheritance, Loss};
 use crate::cache::Receipt;
 use crate::cluster::Cluster;
 use crate::error::{Error, Result};
@@ -41,12 +43,7 @@ impl Filesystem {
 
     /// The same, to be used in some other manner.
     pub async fn open_with(cluster: &Cluster, name: &str, manner: Manner) -> Result<Self> {
-        let filesystems = cluster.describe().await?.filesystems;
-        let Some(record) = filesystems.iter().find(|record| record.name == name) else {
-            let detail = format!("there is no filesystem named {name:?}; see `sluicefs fs list`");
-            return Err(Failure::new(Code::NotFound, detail).into());
-        };
-        Client::open(cluster, FilesystemId(record.id), manner).await.map(Self)
+        Client::open(cluster, cluster.find_filesystem(name).await?, manner).await.map(Self)
     }
 
     /// Commits what has been written and ends the session, for every clone. Without this, the
@@ -89,6 +86,11 @@ impl Filesystem {
     /// The cluster that it is in.
     pub fn cluster(&self) -> &Cluster {
         &self.0.cluster
+    }
+
+    /// Its id there.
+    pub fn id(&self) -> FilesystemId {
+        self.0.stripes.filesystem()
     }
 
     /// How it was opened.

@@ -1,5 +1,7 @@
 //! How full a filesystem is.
 
+use sluicefs_proto::standing::Standings;
+
 use super::{Client, Filesystem};
 use crate::error::Result;
 
@@ -26,17 +28,24 @@ impl Client {
         let cluster = &self.cluster;
         let (described, summary) =
             futures::try_join!(cluster.describe(), cluster.summarize(self.group))?;
-        let nodes = described.nodes.iter();
-        let devices = nodes.clone().flat_map(|status| &status.node).flat_map(|node| &node.devices);
-        let raw_bytes: u64 = devices.map(|device| device.capacity_bytes).sum();
-        let raw_used_bytes: u64 =
-            nodes.flat_map(|node| &node.loads).map(|load| load.used_bytes).sum();
-
-        let copies = u64::from(summary.protection.unwrap_or_default().total_shards.max(1));
+        let protection = summary.protection.unwrap_or_default();
+        let of_data = |raw_bytes: u64| {
+            raw_bytes / u64::from(protection.total_shards.max(1))
+                * u64::from(protection.data_shards)
+        };
+        let standings = Standings::new(&described.nodes);
+        let stays = |device: u64| standings.is(device, |it| it.is_expected && !it.is_draining);
+        let staying = standings.0.iter().filter(|(device, _)| stays(**device));
+        let raw_bytes: u64 = staying.map(|(_, it)| it.capacity_bytes).sum();
+        // A device that a new leader has not heard from counts as empty.
+        let loads =
+            described.nodes.iter().flat_map(|node| &node.loads).filter(|load| stays(load.id));
+        let taken =
+            loads.map(|load| standings.0[&load.id].capacity_bytes.saturating_sub(load.free_bytes));
+        let device_free_bytes = of_data(raw_bytes - taken.sum::<u64>());
         let usage = summary.usage.unwrap_or_default();
         let quota_bytes = Some(summary.quota_bytes).filter(|&bytes| bytes > 0).unwrap_or(u64::MAX);
-        let total_bytes = quota_bytes.min(raw_bytes / copies);
-        let device_free_bytes = raw_bytes.saturating_sub(raw_used_bytes) / copies;
+        let total_bytes = quota_bytes.min(of_data(raw_bytes));
         let free_bytes = total_bytes.saturating_sub(usage.bytes).min(device_free_bytes);
         Ok(Space { total_bytes, free_bytes, files: usage.files })
     }

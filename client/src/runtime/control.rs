@@ -64,7 +64,7 @@ impl Dialer {
             Credential::Token(token) => (None, token.clone()),
             Credential::Node(identity) => (Some(identity), String::new()),
         };
-        let hello = Hello { protocol_version: PROTOCOL_VERSION, token, node: 0 };
+        let hello = Hello { protocol_version: PROTOCOL_VERSION, token, ..Hello::default() };
         Ok(Self { tls: tls::client_config(&access.ca, identity)?, hello })
     }
 }

@@ -1,7 +1,7 @@
 //! Sending operations. Those that come while a batch is under way go together in the next, so many
 //! callers share one log entry and one flush.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use prost::Message;
 use sluicefs_proto::limits::{MAX_BATCH_OPERATIONS, MAX_REQUEST_BYTES};
 use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::request::Ask;
-use sluicefs_proto::message::{Batch, Caller, Code, Operation, Outcome, Outcomes};
+use sluicefs_proto::message::{Batch, Caller, Code, Grant, Operation, Outcome, Outcomes};
 
 use super::Session;
 use crate::cache::Changing;
@@ -32,6 +32,25 @@ pub(super) struct Batches {
     unsettled: BTreeSet<u64>,
     /// The newest that was given up with no answer, and has not been fenced.
     unknown: Option<u64>,
+    /// How many callers want the group to keep the outcomes from each sequence number on.
+    kept: BTreeMap<u64, usize>,
+}
+
+/// While it lasts, the group keeps the outcomes of the changes that follow it, for a successor.
+pub struct Kept {
+    session: Arc<Session>,
+    from: u64,
+}
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        let kept = &mut self.session.state.lock().batches.kept;
+        let count = kept.get_mut(&self.from).expect("it was counted");
+        *count -= 1;
+        if *count == 0 {
+            kept.remove(&self.from);
+        }
+    }
 }
 
 struct Queued {
@@ -62,6 +81,31 @@ impl Batches {
 }
 
 impl Session {
+    pub fn keep_outcomes(self: Arc<Self>) -> Kept {
+        let from = {
+            let batches = &mut self.state.lock().batches;
+            *batches.kept.entry(batches.next_sequence).or_default() += 1;
+            batches.next_sequence
+        };
+        Kept { session: self, from }
+    }
+
+    /// Whether a batch that was given up could still be applied.
+    pub fn needs_fence(&self) -> bool {
+        self.state.lock().batches.needs_fence()
+    }
+
+    /// Returns once the next batch will fence every operation so far that has not been applied.
+    pub async fn wait_for_earlier(self: &Arc<Self>) -> Result<()> {
+        // It does nothing, but is numbered after all that is queued.
+        self.submit(&Caller::default(), Kind::Grant(Grant::default())).await?;
+        let next = self.state.lock().batches.next_sequence;
+        while self.state.lock().batches.unsettled.first().is_some_and(|&first| first < next) {
+            self.cluster.environment().clock.sleep(TURN).await;
+        }
+        Ok(())
+    }
+
     /// Applies the operation once, however often it has to be sent.
     pub async fn submit(self: &Arc<Self>, caller: &Caller, kind: Kind) -> Result<Outcome> {
         self.submit_begun(caller, self.cache.begin(&kind), kind).await
@@ -106,7 +150,9 @@ impl Session {
         let this = &self;
         let persist = |mut alone: Queued| async move {
             let mut retry = this.cluster.retry();
-            while let Some(withheld) = this.send(vec![alone]).await.pop() {
+            while !alone.reply.is_canceled()
+                && let Some(withheld) = this.send(vec![alone]).await.pop()
+            {
                 if !retry.pause().await {
                     let (waited, cause) =
                         (this.cluster.options().timeout, "a lease is in the way".into());
@@ -174,7 +220,8 @@ impl Session {
         batches.next_sequence += 1;
         batches.unsettled.insert(sequence);
         let settled_below = batches.unsettled.first().copied().unwrap_or(sequence);
-        Batch { session: self.id, sequence, settled_below, stripe_floor, operations }
+        let kept = batches.kept.keys().next().map_or(0, |&from| settled_below.saturating_sub(from));
+        Batch { session: self.id, sequence, settled_below, stripe_floor, operations, kept }
     }
 
     /// `fenced_below` is given if the batch was answered.

@@ -17,11 +17,13 @@ use sluicefs_proto::message::{
 use sluicefs_proto::ticket::SignedTicket;
 
 use self::batches::Batches;
+pub use self::batches::Kept;
 use crate::cache::Cache;
 use crate::cluster::Cluster;
 use crate::error::{Result, malformed};
 use crate::file::OpenTable;
 use crate::lock::Mutex;
+use crate::options::Manner;
 
 /// Deleted files' space comes back only after every session's next renewal.
 pub const RENEW_INTERVAL: Duration = Duration::from_secs(1);
@@ -50,6 +52,8 @@ struct State {
     renewed: Duration,
     /// The Unix time at which tickets were last asked for.
     ticketed: Option<Duration>,
+    /// As the last renewal had it.
+    placement_version: u64,
     /// What the group has recorded of the last claim.
     passed: u64,
     claimed: Vec<u64>,
@@ -119,9 +123,14 @@ impl Session {
         group: GroupId,
         files: &OpenTable,
         cache: &Arc<Cache>,
-        caches: bool,
+        manner: Manner,
     ) -> Result<Arc<Self>> {
-        let ask = Ask::OpenSession(OpenSession { nonce: cluster.environment().random(), caches });
+        let ask = Ask::OpenSession(OpenSession {
+            nonce: cluster.environment().random(),
+            caches: manner.leases,
+            shift: false,
+            lineage: manner.lineage,
+        });
         let record: message::Session = cluster.call(group, ask).await?;
         let mut state = State::default();
         state.add_ids(&record);
@@ -139,6 +148,10 @@ impl Session {
 
     pub fn id(&self) -> u64 {
         self.id
+    }
+
+    pub fn placement_version(&self) -> u64 {
+        self.state.lock().placement_version
     }
 
     pub async fn close(self: &Arc<Self>) -> Result<()> {
@@ -210,10 +223,16 @@ impl Session {
         }
         let mut state = self.state.lock();
         state.renewed = state.renewed.max(sent);
+        state.placement_version = renewal.placement_version;
         if want_tickets {
             state.ticketed = Some(unix_time);
         }
         Ok(renewal)
+    }
+
+    /// Has the next [`maintain`](Self::maintain) say which orphans are open.
+    pub fn forget_claims(&self) {
+        self.state.lock().passed = 0;
     }
 
     /// Renews the session, and tells the group what it needs to know to free space. Calls must not
@@ -231,7 +250,7 @@ impl Session {
         if needed {
             let claim = Claim { passed: renewal.index, open: files.pass(renewal.index) };
             // If the answer is lost, what the group holds for us is unknown: claim again.
-            self.state.lock().passed = 0;
+            self.forget_claims();
             let outcome = self.submit(&Caller::default(), Kind::Claim(claim)).await?;
             let mut state = self.state.lock();
             (state.passed, state.claimed) = (renewal.index, outcome.claimed);

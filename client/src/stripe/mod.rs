@@ -1,54 +1,74 @@
 //! Stripe I/O: which devices a chunk goes to and comes from, and what to do when they fail.
 
+mod code;
 mod get;
+mod health;
 mod put;
+mod span;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::AtomicUsize;
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures::FutureExt;
 use sluicefs_fabric::{BufferPool, ShardOp, ShardOutput};
-use sluicefs_proto::id::{DeviceId, FilesystemId, Generation, SetId, StripeId};
-use sluicefs_proto::message::{Chunk, Protection, Summary};
+use sluicefs_proto::id::{DeviceId, FilesystemId, SetId, StripeId};
+use sluicefs_proto::message::request::Ask;
+use sluicefs_proto::message::{Chunk, Damage, Done, Protection, Summary};
 use sluicefs_proto::shard::{ShardError, ShardId};
 
-pub use self::get::Span;
+pub use self::code::Encoded;
+use self::health::Health;
+pub use self::span::{BLOCK_BYTES, Span};
 use crate::cluster::Cluster;
 use crate::error::Result;
 use crate::lock::Mutex;
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(500);
+/// A client reports no more damage than one chunk in this time.
+const REPORT_INTERVAL: Duration = Duration::from_millis(20);
 
-/// A filesystem's sets, at one generation.
-#[derive(Debug)]
+/// What a client knows of a filesystem's sets.
+#[derive(Clone, Debug, Default)]
 pub struct Placement {
-    /// Puts and deletes name it.
-    pub generation: Generation,
+    /// Grows when sets open or close.
+    pub version: u64,
     /// How new stripes are protected.
     pub protection: Protection,
-    /// Each set's devices, in order.
-    pub sets: BTreeMap<SetId, Vec<DeviceId>>,
+    /// Each set's devices, in order. They never change, so a set that has closed stays here.
+    pub sets: BTreeMap<SetId, Vec<u64>>,
+    /// Those that take new chunks.
+    pub open: Vec<SetId>,
 }
 
 impl Placement {
-    /// The devices that have the chunk.
-    pub(crate) fn holders(&self, chunk: Chunk) -> Vec<DeviceId> {
-        let set = self.sets.get(&SetId(chunk.set)).into_iter().flatten().enumerate();
-        set.filter(|(place, _)| chunk.is_stored_on(*place)).map(|(_, device)| *device).collect()
+    /// The places and devices that have the chunk. None if its set is not known.
+    pub fn holders(&self, chunk: Chunk) -> impl Iterator<Item = (usize, DeviceId)> {
+        let set = self.sets.get(&SetId(chunk.set)).map_or(&[][..], Vec::as_slice);
+        chunk.holders(set).map(|(place, device)| (place, DeviceId(device)))
+    }
+
+    fn learn(&mut self, summary: &Summary) {
+        self.sets.extend(summary.sets.iter().map(|set| (SetId(set.id()), set.devices().to_vec())));
+        if summary.placement_version > self.version {
+            self.version = summary.placement_version;
+            self.protection = summary.protection.unwrap_or_default();
+            self.open = summary
+                .sets
+                .iter()
+                .filter(|set| set.is_open())
+                .map(|set| SetId(set.id()))
+                .collect();
+        }
     }
 }
 
 impl From<&Summary> for Placement {
     fn from(summary: &Summary) -> Self {
-        let sets = summary.sets.iter().filter_map(|state| state.set.as_ref());
-        let devices = |ids: &[u64]| ids.iter().copied().map(DeviceId).collect();
-        Self {
-            generation: Generation(summary.generation),
-            protection: summary.protection.unwrap_or_default(),
-            sets: sets.map(|set| (SetId(set.id), devices(&set.devices))).collect(),
-        }
+        let mut placement = Self::default();
+        placement.learn(summary);
+        placement
     }
 }
 
@@ -57,9 +77,25 @@ pub struct StripeIo {
     cluster: Cluster,
     filesystem: FilesystemId,
     placement: Mutex<Arc<Placement>>,
-    /// Devices that have stopped answering. A probe, not a caller, finds out when they are back.
-    down: Mutex<BTreeSet<DeviceId>>,
+    health: Mutex<Health>,
     next_set: AtomicUsize,
+    /// Counts the reads that a newer map might have served better.
+    detours: AtomicU64,
+    is_following: AtomicBool,
+    is_reporting: AtomicBool,
+}
+
+/// A command that a device's health counts as under way.
+struct Running {
+    io: Arc<StripeIo>,
+    device: DeviceId,
+    answered: Option<Duration>,
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.io.health.lock().end(self.answered, self.device);
+    }
 }
 
 impl StripeIo {
@@ -68,13 +104,21 @@ impl StripeIo {
         let summary = cluster.summarize(filesystem.into()).await?;
         // Clients start at different sets, so that they don't all load the same devices.
         let first_set = cluster.environment().random() % summary.sets.len().max(1) as u64;
+        let (health, detours, is_following, is_reporting) = Default::default();
         Ok(Arc::new(Self {
             cluster: cluster.clone(),
             filesystem,
             placement: Mutex::new(Arc::new(Placement::from(&summary))),
-            down: Mutex::default(),
+            health,
             next_set: AtomicUsize::new(first_set.try_into().unwrap_or_default()),
+            detours,
+            is_following,
+            is_reporting,
         }))
+    }
+
+    pub(crate) fn filesystem(&self) -> FilesystemId {
+        self.filesystem
     }
 
     /// The newest placement that it has seen.
@@ -84,36 +128,84 @@ impl StripeIo {
 
     /// Loads the placement again, and where the devices are.
     pub async fn refresh(&self) -> Result<Summary> {
-        self.cluster.refresh_map().await?;
         let summary = self.cluster.summarize(self.filesystem.into()).await?;
-        let mut placement = self.placement.lock();
-        if summary.generation > placement.generation.0 {
-            *placement = Arc::new(Placement::from(&summary));
+        if summary.placement_version > self.placement().version {
+            self.cluster.describe().await?;
+        } else {
+            self.cluster.refresh_map().await?;
         }
+        Arc::make_mut(&mut self.placement.lock()).learn(&summary);
         Ok(summary)
     }
 
-    /// The name of a chunk's full copy.
-    pub fn shard(&self, stripe: StripeId, chunk: u16) -> ShardId {
-        ShardId { filesystem: self.filesystem, stripe, chunk, slice: 0 }
+    /// Refreshes in the background, if the group has a newer version.
+    pub(crate) fn follow(self: &Arc<Self>, version: u64) {
+        if version > self.placement().version && !self.is_following.swap(true, Ordering::Relaxed) {
+            let this = Arc::clone(self);
+            self.spawn(async move {
+                // The next renewal tries again.
+                _ = this.refresh().await;
+                this.is_following.store(false, Ordering::Relaxed);
+            });
+        }
+    }
+
+    /// Has the keeper check the chunk, and mend it. The scrub finds what goes unreported.
+    pub fn report_damage(self: &Arc<Self>, stripe: StripeId, chunk: u16) {
+        if !self.is_reporting.swap(true, Ordering::Relaxed) {
+            let (this, damage) =
+                (Arc::clone(self), Damage { stripe: stripe.0, chunk: chunk.into() });
+            self.spawn(async move {
+                _ = this.cluster.call::<Done>(this.filesystem.into(), Ask::Damage(damage)).await;
+                this.cluster.environment().clock.sleep(REPORT_INTERVAL).await;
+                this.is_reporting.store(false, Ordering::Relaxed);
+            });
+        }
+    }
+
+    pub(crate) fn detours(&self) -> u64 {
+        self.detours.load(Ordering::Relaxed)
+    }
+
+    /// The name of a chunk's shard. Slice zero is a full copy.
+    pub fn shard(&self, stripe: StripeId, chunk: u16, slice: u16) -> ShardId {
+        ShardId { filesystem: self.filesystem, stripe, chunk, slice }
     }
 
     /// Whether the device failed to answer, and has not answered since.
     pub fn is_down(&self, device: DeviceId) -> bool {
-        self.down.lock().contains(&device)
+        self.health.lock().is_down(device)
     }
 
-    /// Runs one command on one device, and notes if the device is down.
-    pub async fn command(
+    /// Starts one command on one device, and notes how the device does.
+    pub fn command(
         self: &Arc<Self>,
         device: DeviceId,
         op: ShardOp,
-    ) -> std::result::Result<ShardOutput, ShardError> {
-        let result = submit(&self.cluster, device, op).await;
-        if matches!(result, Err(ShardError::Unreachable)) && self.down.lock().insert(device) {
+    ) -> impl Future<Output = std::result::Result<ShardOutput, ShardError>> + Send + use<> {
+        self.health.lock().begin(self.now(), device);
+        Running { io: Arc::clone(self), device, answered: None }.run(op)
+    }
+
+    fn now(&self) -> Duration {
+        self.cluster.environment().clock.now()
+    }
+
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.cluster.environment().clock.spawn(task.boxed());
+    }
+}
+
+impl Running {
+    async fn run(mut self, op: ShardOp) -> std::result::Result<ShardOutput, ShardError> {
+        let (io, device) = (&self.io, self.device);
+        let result = submit(&io.cluster, device, op).await;
+        if matches!(result, Err(ShardError::Unreachable)) && io.health.lock().set_down(device, true)
+        {
             tracing::warn!("device {device} does not answer; working around it");
-            self.cluster.environment().clock.spawn(probe(Arc::downgrade(self), device).boxed());
+            io.spawn(probe(Arc::downgrade(io), device));
         }
+        self.answered = Some(io.now());
         result
     }
 }
@@ -123,6 +215,9 @@ async fn submit(
     device: DeviceId,
     op: ShardOp,
 ) -> std::result::Result<ShardOutput, ShardError> {
+    if matches!(op, ShardOp::Get { .. }) && cluster.has_removed(device) {
+        return Err(ShardError::NotFound);
+    }
     let address = cluster.locate(device).ok_or(ShardError::Unreachable)?;
     cluster.environment().shards.submit(address, op).await
 }
@@ -130,16 +225,19 @@ async fn submit(
 async fn probe(io: Weak<StripeIo>, device: DeviceId) {
     let pool = BufferPool::new(0);
     // No stripe has id zero, so a working device says that it lacks this shard.
-    let state = |io: Arc<StripeIo>| (io.cluster.clone(), io.shard(StripeId(0), 0));
+    let state = |io: Arc<StripeIo>| (io.cluster.clone(), io.shard(StripeId(0), 0, 0));
     while let Some((cluster, shard)) = io.upgrade().map(state) {
         cluster.environment().clock.sleep(PROBE_INTERVAL).await;
         let get = ShardOp::Get { shard, offset: 0, into: pool.take(1) };
         if !matches!(submit(&cluster, device, get).await, Err(ShardError::Unreachable)) {
             tracing::info!("device {device} answers again");
-            io.upgrade().inspect(|io| _ = io.down.lock().remove(&device));
-            return;
+            break;
         }
-        // It may have moved. Without a quorum, keep probing where it was.
+        // It may have moved, or have been removed. Without a quorum, keep probing where it was.
         cluster.environment().within(PROBE_INTERVAL, cluster.refresh_map()).await;
+        if cluster.has_removed(device) {
+            break;
+        }
     }
+    io.upgrade().inspect(|io| _ = io.health.lock().set_down(device, false));
 }

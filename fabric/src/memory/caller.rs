@@ -50,7 +50,7 @@ pub(super) struct Loan {
     pub(super) lender: Arc<CallerMemory>,
     range: Range<usize>,
     /// After the lender, which may be the last owner of a registration.
-    _receipt: Box<dyn Send + Sync>,
+    pub(super) receipt: Box<dyn Send + Sync>,
 }
 
 impl CallerMemory {
@@ -112,7 +112,7 @@ impl CallerMemory {
     ) -> Buffer {
         assert!(range.start <= range.end && range.end <= self.memory.len());
         assert!(range.len() <= MAX_BUFFER_BYTES, "no buffer holds {} bytes", range.len());
-        let loan = Loan { lender: Arc::clone(self), range, _receipt: Box::new(receipt) };
+        let loan = Loan { lender: Arc::clone(self), range, receipt: Box::new(receipt) };
         Buffer::lent(loan, self.pool.clone())
     }
 }

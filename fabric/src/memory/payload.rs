@@ -52,6 +52,11 @@ impl Payload {
         &self.buffer
     }
 
+    /// The memory that it holds.
+    pub fn capacity(&self) -> usize {
+        self.buffer.capacity()
+    }
+
     pub(crate) fn buffer(&self) -> &Buffer {
         &self.buffer
     }

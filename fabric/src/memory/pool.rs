@@ -160,6 +160,20 @@ impl Buffer {
         self.loan.is_some()
     }
 
+    /// Whether it is on a GPU, where it must not be dereferenced.
+    pub fn is_on_device(&self) -> bool {
+        self.device().is_some()
+    }
+
+    /// Has `receipt` dropped once a lent buffer's bytes are its lender's again. A pool's buffer
+    /// drops it at once.
+    pub fn add_receipt(&mut self, receipt: impl Send + Sync + 'static) {
+        if let Some(loan) = &mut self.loan {
+            let earlier = std::mem::replace(&mut loan.receipt, Box::new(()));
+            loan.receipt = Box::new((earlier, receipt));
+        }
+    }
+
     pub(crate) fn device(&self) -> Option<&DeviceMemory> {
         self.loan.as_ref()?.lender.device.as_ref()
     }

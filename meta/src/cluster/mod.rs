@@ -1,20 +1,26 @@
 //! The cluster group's state machine: nodes with their devices, filesystems and volumes.
 
-mod placement;
+mod nodes;
+mod reports;
 mod service;
 mod volumes;
+
+use std::collections::BTreeSet;
 
 use sluicefs_proto::id::NodeId;
 use sluicefs_proto::message::cluster_command::Change;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{
-    ClusterCommand, ClusterHeader, Code, CreateFilesystem, Done, Failure, Filesystem, Node,
+    ClusterCommand, ClusterHeader, Code, CreateFilesystem, Done, Duty, Failure, Filesystem, Node,
     Pointer, Protection,
 };
+use sluicefs_proto::standing::Standings;
 use sluicefs_proto::volume::check_label;
 use sluicefs_raft::{Result, Rows, RowsMut};
 
-pub use self::service::ClusterService;
+pub use self::service::{ClusterService, VOTERS};
+use crate::addresses::Addresses;
+use crate::plan::{sets, voters};
 use crate::refusal::{Checked, FIRST_FEATURE_LEVEL, check_feature_level, into_answer};
 use crate::service::{decode_command, encode_answer, wrong_group};
 use crate::table::{Key, Table, Writer};
@@ -44,12 +50,14 @@ pub fn apply(rows: &mut dyn RowsMut, index: u64, command: &[u8]) -> Result<Vec<u
     let header = rows.read(&header_key())?.unwrap_or(first);
     check_feature_level(header.feature_level)?;
     let mut writer = Writer::new(rows, 1, 0);
+    let done = |()| Answer::Done(Done {});
     let answer = match command.change {
         Some(Change::RegisterNode(node)) => {
             writer.put(&header_key(), &header)?;
-            writer.put(&nodes().number(node.id), &node)?;
-            Ok(Answer::Done(Done {}))
+            nodes::register(&mut writer, node).map(done)
         }
+        Some(Change::Join(join)) => nodes::join(&mut writer, join).map(done),
+        Some(Change::ChangeDuty(change)) => nodes::change_duty(&mut writer, change).map(done),
         Some(Change::CreateFilesystem(create)) => {
             create_filesystem(&mut writer, header, create).map(Answer::Filesystem)
         }
@@ -66,7 +74,8 @@ fn create_filesystem(
     mut header: ClusterHeader,
     create: CreateFilesystem,
 ) -> Checked<Filesystem> {
-    let CreateFilesystem { name, protection, quota_bytes, root_uid, root_gid, nonce } = create;
+    let CreateFilesystem { name, protection, quota_bytes, root_uid, root_gid, nonce, down } =
+        create;
     check_label("filesystem", &name).map_err(invalid)?;
     if let Some(Pointer { id }) = writer.rows().read(&name_key(&name))? {
         let existing = writer.rows().read_linked(&filesystems().number(id))?;
@@ -80,31 +89,48 @@ fn create_filesystem(
         return Err(invalid(format!("a cluster holds at most {MAX_FILESYSTEMS} filesystems")));
     }
 
-    let members = writer.rows().list(&nodes().all(), usize::MAX)?;
-    let stores: Vec<&Node> = members.iter().filter(|node| !node.devices.is_empty()).collect();
+    let serving = nodes::as_if_all_were_up(writer.rows())?;
+    let standings = Standings::new(&serving);
+    let stores: BTreeSet<u64> =
+        standings.0.values().filter(|it| !it.is_draining).map(|it| it.node).collect();
     let store_count = u32::try_from(stores.len()).unwrap_or(u32::MAX);
     let protection =
         protection.unwrap_or(Protection::copies(store_count.clamp(1, Protection::MAX_COPIES)));
     if !protection.is_supported() {
-        return Err(invalid(format!("protection {protection} is not supported; use 1x, 2x or 3x")));
+        return Err(invalid(format!(
+            "protection {protection} is not supported; use 1x to 3x, or 2+1 to 16+4"
+        )));
     }
     if protection.total_shards > store_count {
         return Err(invalid(format!(
             "protection {protection} needs {} nodes with devices and the cluster has \
-             {store_count}; choose fewer copies",
+             {store_count}; add nodes, or choose a narrower one",
             protection.total_shards
         )));
     }
 
     header.last_filesystem += 1;
     let id = header.last_filesystem;
+    // Filesystems start at different nodes, which spreads their leaders.
+    let first_voter = serving[(id as usize - 1) % serving.len()].record().id;
+    let up: Vec<_> =
+        serving.iter().filter(|node| !down.contains(&node.record().id)).cloned().collect();
+    if up.is_empty() {
+        return Err(invalid("every node that could hold it is down; start one first".into()));
+    }
+    let removed = writer
+        .rows()
+        .list(&nodes().all(), usize::MAX)?
+        .into_iter()
+        .filter(|it| it.duty() == Duty::Removed);
     let filesystem = Filesystem {
+        earlier_nodes: removed.map(|node| node.id).collect(),
         id,
         name,
         protection: Some(protection),
         quota_bytes,
-        voters: placement::voters(&members, id),
-        first_sets: placement::sets(&stores, protection.total_shards as usize),
+        voters: voters::choose(&up, &[], voters::count_for(protection), first_voter),
+        first_sets: sets::first(&standings, protection.total_shards as usize),
         root_uid,
         root_gid,
         nonce,
@@ -119,28 +145,32 @@ fn invalid(detail: String) -> crate::refusal::Stop {
     Failure::new(Code::Invalid, detail).into()
 }
 
-/// Follows the list of filesystems on one member.
+/// Follows the lists of nodes and filesystems on one member.
 pub struct Watch {
-    node: NodeId,
+    addresses: Addresses,
     seen_index: Option<u64>,
     next_filesystem: u64,
 }
 
 impl Watch {
-    pub fn new(node: NodeId) -> Self {
-        Self { node, seen_index: None, next_filesystem: 0 }
+    pub fn new(addresses: Addresses) -> Self {
+        Self { addresses, seen_index: None, next_filesystem: 0 }
     }
 
-    /// Those that name this node as a voter, and that no earlier call returned.
-    pub fn new_filesystems(&mut self, rows: &dyn Rows, index: u64) -> Result<Vec<Filesystem>> {
+    /// Notes where new nodes listen, and returns the filesystems that no earlier call has.
+    pub fn look(&mut self, rows: &dyn Rows, index: u64) -> Result<Vec<Filesystem>> {
         if self.seen_index.replace(index) == Some(index) {
             return Ok(Vec::new());
         }
-        let mut found = rows.list(&filesystems().from(self.next_filesystem), usize::MAX)?;
+        for node in rows.list(&nodes().all(), usize::MAX)? {
+            if let Ok(address) = node.control_address.parse() {
+                self.addresses.fill_in(NodeId(node.id), address);
+            }
+        }
+        let found = rows.list(&filesystems().from(self.next_filesystem), usize::MAX)?;
         if let Some(last) = found.last() {
             self.next_filesystem = u64::from(last.id) + 1;
         }
-        found.retain(|filesystem| filesystem.voters.contains(&self.node.0));
         Ok(found)
     }
 }
@@ -148,6 +178,7 @@ impl Watch {
 #[cfg(test)]
 mod tests {
     use prost::Message;
+    use sluicefs_proto::message::{ChangeDuty, Join};
 
     use super::*;
     use crate::service::decode_answer;
@@ -160,8 +191,8 @@ mod tests {
 
     fn cluster(size: u64) -> MemoryRows {
         let mut rows = MemoryRows::default();
-        for node in placement::tests::nodes(size, 1) {
-            run(&mut rows, Change::RegisterNode(node));
+        for node in crate::plan::tests::nodes(size, 1) {
+            run(&mut rows, Change::RegisterNode(node.record().clone()));
         }
         rows
     }
@@ -201,13 +232,36 @@ mod tests {
     }
 
     #[test]
-    fn a_node_is_told_once_of_each_filesystem_that_it_votes_in() {
+    fn a_node_is_told_once_of_each_filesystem_and_their_voters_differ() {
         let mut rows = cluster(4);
-        let mut watch = Watch::new(NodeId(1));
+        let mut watch = Watch::new(Addresses::default());
         let made = ["a", "b", "c", "d"].map(|name| create(&mut rows, name, None, 1).unwrap());
-        let hosted: Vec<_> = made.into_iter().filter(|made| made.voters.contains(&1)).collect();
-        assert_eq!(hosted.len(), 3);
-        assert_eq!(watch.new_filesystems(&rows, 5).unwrap(), hosted);
-        assert_eq!(watch.new_filesystems(&rows, 6).unwrap(), []);
+        assert_eq!(made.iter().filter(|made| made.voters.contains(&1)).count(), 3);
+        assert_eq!(watch.look(&rows, 5).unwrap(), made);
+        assert_eq!(watch.look(&rows, 6).unwrap(), []);
+    }
+
+    #[test]
+    fn an_id_that_has_served_never_joins_again_and_a_removal_is_final() {
+        let mut rows = cluster(3);
+        let mut ask =
+            |change| Done::try_from(run(&mut rows, change)).map(drop).map_err(|it| it.code());
+        let join = |node| Change::Join(Join { node, control_address: "10.0.0.1:1".into() });
+        let set = |node, duty: Duty| {
+            Change::ChangeDuty(ChangeDuty {
+                node,
+                duty: Some(duty.into()),
+                ..ChangeDuty::default()
+            })
+        };
+        assert_eq!(
+            [4, 4, 3, 0].map(join).map(&mut ask),
+            [Ok(()), Ok(()), Err(Code::Exists), Err(Code::Invalid)]
+        );
+        assert_eq!([set(4, Duty::Removed), set(4, Duty::Removed)].map(&mut ask), [Ok(()); 2]);
+        assert_eq!(
+            [join(4), set(4, Duty::Serving), set(9, Duty::Draining)].map(&mut ask),
+            [Err(Code::Exists), Err(Code::NotFound), Err(Code::NotFound)]
+        );
     }
 }

@@ -81,6 +81,18 @@ pub fn change(writer: &mut Writer, index: u64, ask: ChangeVolume) -> Checked<Vol
     Ok(Volumes { volumes: vec![without_secrets(placed)] })
 }
 
+/// Drops the volumes of a node that is being removed, or of one of its devices.
+pub fn forget_on(writer: &mut Writer, node: u64, device: u64) -> sluicefs_raft::Result<()> {
+    for placed in writer.rows().list(&named("").all(), usize::MAX)? {
+        if placed.node == node && [0, placed.device].contains(&device) {
+            let name = placed.volume.unwrap_or_default().name;
+            writer.delete(&waiting(node).bytes(name.as_bytes()))?;
+            writer.delete(&named(&name))?;
+        }
+    }
+    Ok(())
+}
+
 pub fn list(rows: &dyn Rows, ask: &ListVolumes) -> Checked<Volumes> {
     if ask.waiting_for != 0 {
         let names = rows.list(&waiting(ask.waiting_for).all(), PAGE)?;

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use sluicefs_proto::id::InodeId;
-use sluicefs_proto::message::{Inode, Orphan, Usage};
+use sluicefs_proto::message::{Inode, Orphan, Pointer, Tally, Usage};
 use sluicefs_raft::{Error, Result, Rows};
 
 use super::usage::Delta;
-use super::{extents, keys, stripes};
+use super::{extents, keys, sets, stripes};
 use crate::table::Table;
 
 /// Returns an error that names the first record of a filesystem group that disagrees with the
@@ -152,20 +152,40 @@ impl Walk<'_> {
 
     fn check_stripes(&self) -> Result<()> {
         let snapshots = self.rows.read_linked(&keys::header())?.snapshot_epoch > 0;
-        let mut sets = BTreeMap::<u32, (u64, u64)>::new();
+        let mut tallies = BTreeMap::<u32, Vec<Tally>>::new();
+        let mut indexed = BTreeMap::<(u32, bool), Vec<Pointer>>::new();
         for stripe in self.rows.list(&keys::stripes().all(), usize::MAX)? {
             let preserved = snapshots && self.rows.any(&keys::references(stripe.id).all())?;
             expect(self.stripes.contains(&stripe.id) || preserved, "references", stripe.id)?;
-            for (set, (chunks, incomplete)) in stripes::chunks_by_set(&stripe) {
-                self.rows.read_linked(&keys::set_stripes(set).number(stripe.id))?;
-                let counts = sets.entry(set).or_default();
-                *counts = (counts.0 + chunks, counts.1 + incomplete);
+            expect(stripe.is_sound(), "chunks", stripe.id)?;
+            for (set, added) in stripes::tallies(&stripe) {
+                added
+                    .into_iter()
+                    .for_each(|it| sets::tally(tallies.entry(set).or_default(), it, true));
+                indexed.entry((set, false)).or_default().push(Pointer { id: stripe.id });
+                if stripes::is_unsettled_on(&stripe, set) {
+                    indexed.entry((set, true)).or_default().push(Pointer { id: stripe.id });
+                }
             }
         }
-        for state in self.rows.list(&keys::sets().all(), usize::MAX)? {
-            let id = state.set.unwrap_or_default().id;
-            let counts = sets.get(&id).copied().unwrap_or_default();
-            expect(counts == (state.chunks, state.incomplete_chunks), "chunk count", id.into())?;
+        let all = self.rows.list(&keys::sets().all(), usize::MAX)?;
+        for state in &all {
+            let id = state.id();
+            expect(tallies.remove(&id).unwrap_or_default() == state.tallies, "tallies", id.into())?;
+            for (index, unsettled) in
+                [(keys::set_stripes(id), false), (keys::unsettled_stripes(id), true)]
+            {
+                let listed = self.rows.list(&index.all(), usize::MAX)?;
+                expect(
+                    listed == indexed.remove(&(id, unsettled)).unwrap_or_default(),
+                    "index",
+                    id.into(),
+                )?;
+            }
+        }
+        expect(tallies.is_empty(), "sets", 0)?;
+        for device in sets::retired(self.rows)? {
+            expect(!sets::is_needed(&all, device), "retirement", device)?;
         }
         Ok(())
     }

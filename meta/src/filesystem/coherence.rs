@@ -62,7 +62,7 @@ impl Coherence {
         Ok(())
     }
 
-    fn recall_write_lease(&mut self, view: &View, lease: WriteLease) {
+    pub fn recall_write_lease(&mut self, view: &View, lease: WriteLease) {
         let WriteLease { directory, session, .. } = lease;
         if self.recalled.get(&directory).is_none_or(|&then| then + RECALL_AGAIN <= view.tenure) {
             self.recalled.insert(directory, view.tenure);
@@ -119,6 +119,9 @@ impl Coherence {
         };
         if *ended {
             self.leases.dismiss(*session);
+        }
+        for succession in outcomes.iter().flat_map(|it| &it.succession) {
+            succession.sessions.iter().for_each(|&ended| self.leases.dismiss(ended));
         }
         // It may have freed a lock or a write lease.
         self.leases.progressed |= fresh && outcomes.iter().any(|it| it.names.is_empty());

@@ -1,12 +1,12 @@
 //! The context of one log entry while it is applied.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use sluicefs_proto::message::{FilesystemHeader, Inode, Naming};
 use sluicefs_raft::{Result, Rows, RowsMut};
 
 use super::usage::Ledger;
-use super::{keys, stripes};
+use super::{compaction, keys, stripes};
 use crate::table::Writer;
 
 pub struct Edit<'a> {
@@ -16,8 +16,8 @@ pub struct Edit<'a> {
     /// The leader's time, from the entry.
     pub now_ns: i64,
     pub ledger: Ledger,
-    /// Stripes that may have lost their last extent.
-    pub released: BTreeSet<u64>,
+    /// Stripes that may have no extent, and whether each has lost one.
+    pub released: BTreeMap<u64, bool>,
     /// The inodes and names that the current operation has changed, for its outcome.
     pub saved: BTreeMap<u64, Inode>,
     pub named: Vec<Naming>,
@@ -39,7 +39,7 @@ impl<'a> Edit<'a> {
             index,
             now_ns,
             ledger: Ledger::default(),
-            released: BTreeSet::new(),
+            released: BTreeMap::new(),
             saved: BTreeMap::new(),
             named: Vec::new(),
             ended_write_leases: 0,
@@ -76,8 +76,12 @@ impl<'a> Edit<'a> {
     /// Does what is done once an entry, however many operations it has.
     pub fn finish(mut self) -> Result<()> {
         self.ledger.post(&mut self.writer)?;
-        for stripe in std::mem::take(&mut self.released) {
-            stripes::bury_if_unreferenced(&mut self.writer, stripe)?;
+        for (stripe, is_thinned) in std::mem::take(&mut self.released) {
+            if stripes::bury_if_unreferenced(&mut self.writer, stripe)? {
+                self.writer.delete(&keys::thinned_stripes().number(stripe))?;
+            } else if is_thinned {
+                compaction::nominate(&mut self, keys::thinned_stripes(), stripe)?;
+            }
         }
         if self.header != self.stored_header {
             self.writer.put(&keys::header(), &self.header)?;

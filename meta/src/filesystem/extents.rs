@@ -13,7 +13,7 @@ use sluicefs_raft::Result;
 
 use super::edit::Edit;
 use super::usage::Delta;
-use super::{access, keys, sessions, stripes};
+use super::{access, compaction, keys, sessions, stripes};
 use crate::refusal::{Checked, require};
 use crate::table::{Key, Stored, Table};
 
@@ -28,9 +28,9 @@ pub fn commit(
     session: &Session,
     op: Commit,
 ) -> Checked<Vec<Inode>> {
-    let stripe = op.stripe.ok_or(Code::Invalid)?;
+    let mut stripe = op.stripe.ok_or(Code::Invalid)?;
     require(sessions::may_commit(session, stripe.id), Code::Fenced)?;
-    stripes::check_new(edit, &stripe)?;
+    stripes::admit(edit, &mut stripe)?;
     let writes = || op.files.iter().flat_map(|file| &file.writes);
     let distinct: BTreeSet<u64> = op.files.iter().map(|file| file.inode).collect();
     require(distinct.len() == op.files.len(), Code::Invalid)?;
@@ -43,8 +43,7 @@ pub fn commit(
     let added_bytes: u64 = writes().map(|write| u64::from(write.length)).sum();
     require(added_bytes <= edit.free_quota_bytes()?, Code::QuotaExceeded)?;
 
-    stripes::add(&mut edit.writer, &stripe)?;
-    edit.released.insert(stripe.id);
+    stripes::add(edit, &stripe)?;
     for (file, inode) in op.files.iter().zip(&mut inodes) {
         for write in &file.writes {
             let extent = Extent {
@@ -53,11 +52,11 @@ pub fn commit(
                 stripe: stripe.id,
                 stripe_offset: write.stripe_offset,
             };
-            punch(edit, inode, extent.offset, extent.end())?;
-            insert(edit, inode, &extent)?;
+            overwrite(edit, inode, &extent)?;
             inode.size = inode.size.max(extent.end());
         }
         mark_written(edit, caller, inode, file.mtime_ns);
+        compaction::note_written(edit, inode)?;
         edit.save(inode)?;
     }
     Ok(inodes)
@@ -83,7 +82,7 @@ fn check_writes(
     Ok(inode)
 }
 
-fn check_room(inode: &Inode, more_extents: usize) -> Checked<()> {
+pub fn check_room(inode: &Inode, more_extents: usize) -> Checked<()> {
     require(inode.extents as usize + more_extents <= MAX_FILE_EXTENTS as usize, Code::FileTooLarge)
 }
 
@@ -151,6 +150,12 @@ pub fn mark_written(edit: &Edit, caller: &Caller, inode: &mut Inode, mtime_ns: i
     inode.previous_data_version = std::mem::replace(&mut inode.data_version, edit.index);
 }
 
+/// Leaves the size to the caller.
+pub fn overwrite(edit: &mut Edit, inode: &mut Inode, extent: &Extent) -> Result<()> {
+    punch(edit, inode, extent.offset, extent.end())?;
+    insert(edit, inode, extent)
+}
+
 /// Makes `start..end` a hole.
 pub fn punch(edit: &mut Edit, inode: &mut Inode, start: u64, end: u64) -> Result<()> {
     while start < inode.size {
@@ -195,7 +200,7 @@ pub fn remove(edit: &mut Edit, inode: u64, stored: &Stored<Extent>) -> Result<()
     edit.writer.delete(&keys::extents(inode).number(extent.end()))?;
     if !edit.writer.preserves(stored.born) {
         edit.writer.delete(&reference(inode, extent, stored.born))?;
-        edit.released.insert(extent.stripe);
+        edit.released.insert(extent.stripe, true);
     }
     Ok(())
 }

@@ -2,8 +2,8 @@
 //! follows it. `docs/metadata.md` has the same as a table.
 
 use sluicefs_proto::message::{
-    Entry, Extent, FilesystemHeader, Inode, Locks, MoreNames, Orphan, Outcomes, Pointer, Session,
-    SetState, Stripe, Usage, WriteLease, Xattr,
+    Candidate, Entry, Extent, FilesystemHeader, Inode, Locks, MoreNames, Orphan, Outcomes, Pointer,
+    ScrubMark, Session, SetState, Stripe, Usage, WriteLease, Xattr,
 };
 
 use crate::table::{Key, TREE_SPACE};
@@ -76,8 +76,37 @@ pub fn sets() -> Key<SetState> {
 }
 
 /// The stripes with a chunk on the set. Then the stripe's id.
-pub fn set_stripes(set: u32) -> Key<()> {
+pub fn set_stripes(set: u32) -> Key<Pointer> {
     Key::new(b'q').number(set.into())
+}
+
+/// Those of them where such a chunk is not settled. Then the stripe's id.
+pub fn unsettled_stripes(set: u32) -> Key<Pointer> {
+    Key::new(b'v').number(set.into())
+}
+
+/// Devices that no chunk may be recorded on. Then the device's id.
+pub fn retired_devices() -> Key<Pointer> {
+    Key::new(b'e')
+}
+
+/// Live stripes that have lost extents. Then the stripe's id.
+pub fn thinned_stripes() -> Key<Candidate> {
+    Key::new(b'a')
+}
+
+/// Then the inode.
+pub fn fragmented_files() -> Key<Candidate> {
+    Key::new(b'b')
+}
+
+/// The group has recovered from the loss of that node's log.
+pub fn written_off(node: u64) -> Key<Pointer> {
+    Key::new(b'x').number(node)
+}
+
+pub fn scrub_mark(device: u64) -> Key<ScrubMark> {
+    Key::new(b'z').number(device)
 }
 
 /// Then the session's id.

@@ -48,13 +48,30 @@ pub fn set(edit: &mut Edit, session: u64, op: SetLock) -> Checked<Outcome> {
     Ok(outcome)
 }
 
-pub fn free_all(edit: &mut Edit, session: u64) -> Result<()> {
-    for Pointer { id } in edit.rows().list(&keys::session_locks(session).all(), usize::MAX)? {
-        let mut locks = of(edit.rows(), id)?;
-        locks.retain(|lock| lock.session != session);
-        store(edit, session, id, locks)?;
+/// Gives each of a session's locks to the session that `heir_of` names for it and its file, or frees
+/// it. Returns the files that they were on.
+pub fn pass_on(
+    edit: &mut Edit,
+    session: u64,
+    heir_of: impl Fn(u64, &Lock) -> Option<u64>,
+) -> Result<Vec<u64>> {
+    let files = edit.rows().list(&keys::session_locks(session).all(), usize::MAX)?;
+    for &Pointer { id } in &files {
+        let passed = |lock: Lock| {
+            if lock.session == session {
+                heir_of(id, &lock).map(|session| Lock { session, ..lock })
+            } else {
+                Some(lock)
+            }
+        };
+        let held = of(edit.rows(), id)?;
+        let heir =
+            held.iter().filter(|lock| lock.session == session).find_map(|lock| heir_of(id, lock));
+        let locks = held.into_iter().filter_map(passed).collect();
+        edit.writer.delete(&keys::session_locks(session).number(id))?;
+        store(edit, heir.unwrap_or(session), id, locks)?;
     }
-    Ok(())
+    Ok(files.iter().map(|file| file.id).collect())
 }
 
 fn store(edit: &mut Edit, session: u64, inode: u64, locks: Vec<Lock>) -> Result<()> {

@@ -6,7 +6,9 @@ mod access;
 mod attributes;
 pub mod audit;
 mod coherence;
+mod compaction;
 mod edit;
+mod examine;
 mod extents;
 mod keys;
 mod links;
@@ -19,9 +21,13 @@ mod reach;
 mod read_leases;
 mod service;
 mod sessions;
+mod sets;
+mod steward;
 mod stripes;
+mod succession;
 #[cfg(test)]
 mod tests;
+mod upkeep;
 mod usage;
 mod write_leases;
 mod xattrs;
@@ -33,8 +39,8 @@ use sluicefs_proto::message::filesystem_command::Change;
 use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{
-    Batch, Code, Done, Failure, Filesystem, FilesystemCommand, FilesystemHeader, Inode, Operation,
-    Outcome, Outcomes, Session, SetState, Upkeep, mode,
+    Applied, Batch, Code, Done, Failure, Filesystem, FilesystemCommand, FilesystemHeader, Inode,
+    Operation, Outcome, Outcomes, Session, SetState, mode,
 };
 use sluicefs_raft::{MAX_ROW_BYTES, Result, RowsMut};
 
@@ -77,7 +83,8 @@ fn found(rows: &mut dyn RowsMut, record: &Filesystem, now_ns: i64) -> Result<()>
         epoch: 1,
         next_inode: INODE_RANGE,
         next_stripe: STRIPE_RANGE,
-        generation: 1,
+        placement_version: 1,
+        last_set: record.first_sets.iter().map(|set| set.id).max().unwrap_or(0),
         ..FilesystemHeader::default()
     };
     let root = Inode {
@@ -112,14 +119,9 @@ fn apply_change(edit: &mut Edit, change: Option<Change>) -> Checked<Answer> {
             }
         }
         Change::Batch(batch) => return apply_batch(edit, batch).map(Answer::Outcomes),
-        Change::Upkeep(Upkeep { reap, forget }) => {
-            for stripe in forget {
-                edit.writer.delete(&keys::dead_stripes().number(stripe))?;
-            }
-            if reap {
-                orphans::reap(edit)?;
-            }
-        }
+        Change::Upkeep(upkeep) => upkeep::apply(edit, upkeep)?,
+        Change::Replan(plan) => sets::replan(edit, plan)?,
+        Change::Recover(node) => sessions::start_afresh(edit, node)?,
     }
     Ok(Answer::Done(Done {}))
 }
@@ -133,7 +135,7 @@ fn apply_batch(edit: &mut Edit, batch: Batch) -> Checked<Outcomes> {
     if let Some(earlier) = edit.rows().read(&reply_key)? {
         return Ok(Outcomes { repeated: true, ..earlier });
     }
-    sessions::advance(edit, &mut session, batch.settled_below, batch.stripe_floor)?;
+    sessions::advance(edit, &mut session, &batch)?;
 
     let closes = |operation: &Operation| matches!(operation.kind, Some(Kind::CloseSession(_)));
     let ended = batch.operations.iter().any(closes);
@@ -167,7 +169,7 @@ fn apply_operation(
     let caller = &operation.caller.ok_or(Code::Invalid)?;
     let kind = operation.kind.ok_or(Code::Unsupported)?;
     write_leases::check_clear(edit, session, &kind)?;
-    let mut outcome = Outcome::default();
+    let (mut outcome, is_noted) = (Outcome::default(), succession::is_noted(caller, &kind));
     match kind {
         Kind::Create(create) => {
             let reserve_bytes = create.reserve_bytes;
@@ -202,8 +204,18 @@ fn apply_operation(
             outcome.session = Some(session.clone());
         }
         Kind::Claim(claim) => outcome.claimed = orphans::claim(edit, session, claim)?,
+        Kind::Relocate(_) | Kind::Rewrite(_) if session.generation == 0 => {
+            return Err(Code::NotPermitted.into());
+        }
+        Kind::Relocate(relocate) => stripes::relocate(edit, &relocate)?,
+        Kind::Rewrite(rewrite) => compaction::rewrite(edit, session, rewrite)?,
+        Kind::Succeed(succeed) => outcome = succession::succeed(edit, session, succeed)?,
         Kind::CloseSession(_) => {}
         Kind::Withheld(failure) => return Err(failure.into()),
+    }
+    if is_noted {
+        let inode = outcome.inodes.last().map_or(0, |inode| inode.id);
+        outcome.applied.push(Applied { request: caller.request, inode });
     }
     session.write_leases -= std::mem::take(&mut edit.ended_write_leases);
     outcome.names = std::mem::take(&mut edit.named);

@@ -12,9 +12,10 @@ use super::{access, extents, keys, links, names, sessions, stripes, write_leases
 use crate::refusal::{Checked, require};
 
 /// Returns the session's reserve.
-pub fn record(edit: &mut Edit, session: &mut Session, op: Pack) -> Checked<u64> {
+pub fn record(edit: &mut Edit, session: &mut Session, mut op: Pack) -> Checked<u64> {
     require(op.files.len() + op.removals.len() <= MAX_PACK_FILES, Code::Invalid)?;
     let mut directories = leased_directories(edit, session, &op)?;
+    op.stripes.iter_mut().try_for_each(|stripe| stripes::admit(edit, stripe))?;
     check_files(edit, session, &op, &directories)?;
     let removed = op.removals.iter().map(|it| check_removal(edit, it, &directories[&it.parent]));
     let removed = removed.collect::<Checked<Vec<_>>>()?;
@@ -22,10 +23,7 @@ pub fn record(edit: &mut Edit, session: &mut Session, op: Pack) -> Checked<u64> 
     let unreserved_bytes = added_bytes.saturating_sub(session.reserved_bytes);
     require(unreserved_bytes <= edit.free_quota_bytes()?, Code::QuotaExceeded)?;
 
-    for stripe in &op.stripes {
-        stripes::add(&mut edit.writer, stripe)?;
-        edit.released.insert(stripe.id);
-    }
+    op.stripes.iter().try_for_each(|stripe| stripes::add(edit, stripe))?;
     let mut newest_ns = BTreeMap::<u64, i64>::new();
     let created = op.files.iter().map(|file| (file.attributes().parent, file.created_ns));
     for (parent, then_ns) in created.chain(op.removals.iter().map(|it| (it.parent, it.removed_ns)))
@@ -91,7 +89,6 @@ fn check_files(
     let mut lengths = BTreeMap::new();
     for stripe in &op.stripes {
         require(sessions::may_commit(session, stripe.id), Code::Fenced)?;
-        stripes::check_new(edit, stripe)?;
         require(lengths.insert(stripe.id, stripe.length).is_none(), Code::Invalid)?;
     }
     let mut ids = BTreeSet::new();

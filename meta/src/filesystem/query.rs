@@ -2,27 +2,38 @@
 
 use std::collections::BTreeSet;
 
-use sluicefs_proto::id::{InodeId, NodeId};
+use sluicefs_proto::id::InodeId;
 use sluicefs_proto::limits::{MAX_LISTING_ENTRIES, SMALL_FILE_BYTES};
 use sluicefs_proto::message::query::Kind;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{
-    Caller, Code, Extent, FileMap, FilesystemHeader, Found, Garbage, Inode, Judge, List, Listed,
-    Listing, Lock, Locks, Query, Summary, Verdicts, mode,
+    Caller, Code, Extent, FileMap, Found, Inode, List, Listed, Listing, Lock, Locks, Query,
+    Stripes, Summary, mode,
 };
-use sluicefs_proto::shard::MAX_LIST_ENTRIES;
 use sluicefs_raft::{Result, Rows};
 
-use super::{access, keys, locks, names, orphans, stripes, xattrs};
-use crate::refusal::{Checked, require};
+use super::{access, compaction, examine, keys, locks, names, sets, upkeep, xattrs};
+use crate::refusal::Checked;
 use crate::table::Table;
 
 const MAP_EXTENTS: usize = 128;
 /// A listing carries the maps of small files with up to this many extents.
 const LISTED_EXTENTS: u32 = 2;
-const GARBAGE_STRIPES: usize = 256;
 
-pub fn answer(rows: &dyn Rows, leader: NodeId, query: Query) -> Checked<Answer> {
+pub fn is_for_nodes(kind: &Kind) -> bool {
+    matches!(
+        kind,
+        Kind::GetGarbage(_)
+            | Kind::Judge(_)
+            | Kind::ListStripes(_)
+            | Kind::ListCandidates(_)
+            | Kind::ListReferences(_)
+            | Kind::GetScrubMark(_)
+    )
+}
+
+/// A summary is left for the service to add the group's members to.
+pub fn answer(rows: &dyn Rows, query: Query) -> Checked<Answer> {
     let header = rows.read(&keys::header())?.ok_or(Code::Busy)?;
     let caller = &query.caller.ok_or(Code::Invalid)?;
     Ok(match query.kind.ok_or(Code::Unsupported)? {
@@ -50,19 +61,30 @@ pub fn answer(rows: &dyn Rows, leader: NodeId, query: Query) -> Checked<Answer> 
         }
         Kind::List(request) => Answer::Listing(list(rows, caller, request)?),
         Kind::GetSummary(_) => Answer::Summary(Summary {
-            leader: leader.0,
             protection: header.protection,
             quota_bytes: header.quota_bytes,
             usage: Some(rows.read(&keys::tree_usage(InodeId::ROOT.0))?.unwrap_or_default()),
-            generation: header.generation,
-            sets: rows.list(&keys::sets().all(), usize::MAX)?,
-            freeing: rows.any(&keys::orphans().all())? || rows.any(&keys::dead_stripes().all())?,
+            placement_version: header.placement_version,
+            sets: sets::in_use(rows)?,
+            retired_devices: sets::retired(rows)?,
+            freeing: rows.any(&keys::orphans().all())?
+                || rows.any(&keys::dead_stripes().all())?
+                || rows.any(&keys::thinned_stripes().all())?,
+            ..Summary::default()
         }),
-        Kind::GetGarbage(_) => Answer::Garbage(Garbage {
-            reapable: rows.any(&keys::orphans().all())? && rows.any(&orphans::reapable(rows)?)?,
-            dead: rows.list(&keys::dead_stripes().all(), GARBAGE_STRIPES)?,
-        }),
-        Kind::Judge(request) => Answer::Verdicts(judge(rows, &header, &request)?),
+        Kind::Examine(ask) => Answer::Examination(examine::page(rows, caller, &ask)?),
+        Kind::GetGarbage(_) => Answer::Garbage(upkeep::garbage(rows)?),
+        Kind::Judge(ask) => Answer::Verdicts(upkeep::judge(rows, &header, &ask)?),
+        Kind::ListStripes(ask) => Answer::Stripes(upkeep::list_stripes(rows, &ask)?),
+        Kind::GetStripe(ask) => {
+            let stripes = rows.read(&keys::stripes().number(ask.stripe))?.into_iter().collect();
+            Answer::Stripes(Stripes { stripes, next: 0 })
+        }
+        Kind::ListCandidates(ask) => Answer::Candidates(upkeep::list_candidates(rows, &ask)?),
+        Kind::ListReferences(ask) => Answer::References(compaction::references(rows, &ask)?),
+        Kind::GetScrubMark(ask) => {
+            Answer::ScrubMark(rows.read(&keys::scrub_mark(ask.device))?.unwrap_or_default())
+        }
     })
 }
 
@@ -110,10 +132,4 @@ fn list(rows: &dyn Rows, caller: &Caller, request: List) -> Checked<Listing> {
         entries.push(Listed { entry: Some(entry), map: Some(map) });
     }
     Ok(Listing { directory: Some(directory), entries, complete })
-}
-
-fn judge(rows: &dyn Rows, header: &FilesystemHeader, request: &Judge) -> Checked<Verdicts> {
-    require(request.shards.len() <= MAX_LIST_ENTRIES, Code::Invalid)?;
-    let verdict = |shard| stripes::is_garbage(rows, header, request.device, shard);
-    Ok(Verdicts { garbage: request.shards.iter().map(verdict).collect::<Result<_>>()? })
 }

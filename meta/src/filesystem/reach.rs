@@ -66,7 +66,13 @@ impl Reach {
             Kind::Commit(op) => op.files.iter().try_for_each(|it| reach.inode(rows, it.inode))?,
             // Nobody else has a lease where a pack's files go.
             Kind::Pack(_) | Kind::ReturnWriteLeases(_) | Kind::SetLock(_) => {}
-            Kind::Grant(_) | Kind::Claim(_) | Kind::CloseSession(_) | Kind::Withheld(_) => {}
+            // A map that names the old shards fails its reader, who then asks for the new one.
+            Kind::Relocate(_) | Kind::Rewrite(_) => {}
+            Kind::Grant(_)
+            | Kind::Succeed(_)
+            | Kind::Claim(_)
+            | Kind::CloseSession(_)
+            | Kind::Withheld(_) => {}
         }
         Ok(reach)
     }

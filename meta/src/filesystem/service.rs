@@ -5,19 +5,20 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use prost::Message;
-use sluicefs_proto::id::{FilesystemId, SessionId, StripeId};
+use sluicefs_proto::id::{FilesystemId, NodeId, SessionId, StripeId};
 use sluicefs_proto::limits::{MAX_BATCH_OPERATIONS, SESSION_TERM, STRIPE_RANGE, TICKET_TERM};
 use sluicefs_proto::message::filesystem_command::Change;
 use sluicefs_proto::message::query::Kind;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{
-    Code, Filesystem, FilesystemCommand, Lock, Query, RenewSession, Renewal, Session, Watch,
+    Code, Done, Filesystem, FilesystemCommand, Lock, Query, RenewSession, Renewal, Session, Watch,
 };
 use sluicefs_proto::ticket::{Rights, Ticket, TicketKey};
-use sluicefs_raft::Result;
+use sluicefs_raft::{Members, Result};
 
 use super::coherence::Coherence;
+use super::steward::{Steward, withhold_growth};
 use super::{keys, locks, query};
 use crate::refusal::{Checked, require};
 use crate::service::{Plan, Sender, Service, View, nodes_only, wrong_group};
@@ -30,11 +31,16 @@ pub struct FilesystemService {
     /// session a whole term, and time without a leader expires none.
     renewed: BTreeMap<u64, Duration>,
     coherence: Coherence,
+    steward: Steward,
+    /// The nodes that this one has been told to write off, and that the filesystem has known.
+    written_off: Vec<NodeId>,
 }
 
 impl FilesystemService {
-    pub fn new(record: Filesystem, ticket_key: TicketKey) -> Self {
-        Self { record, ticket_key, renewed: BTreeMap::new(), coherence: Coherence::default() }
+    pub fn new(record: Filesystem, ticket_key: TicketKey, mut written_off: Vec<NodeId>) -> Self {
+        let (renewed, coherence, steward) = Default::default();
+        written_off.retain(|node| !record.earlier_nodes.contains(&node.0));
+        Self { record, ticket_key, renewed, coherence, steward, written_off }
     }
 
     fn session(&mut self, view: &View, id: u64) -> Checked<Session> {
@@ -85,9 +91,11 @@ impl FilesystemService {
             };
             self.ticket_key.sign(&ticket).0.to_vec()
         };
+        let header = view.rows.read_linked(&keys::header())?;
         Ok(Renewal {
             index: view.applied_index,
-            newest_orphan: view.rows.read_linked(&keys::header())?.newest_orphan,
+            newest_orphan: header.newest_orphan,
+            placement_version: header.placement_version,
             tickets: session
                 .stripe_ranges
                 .iter()
@@ -112,13 +120,22 @@ impl Service for FilesystemService {
     fn begin_term(&mut self, term: u64) {
         self.renewed.clear();
         self.coherence = Coherence::new(term);
+        self.steward = Steward::default();
     }
 
     fn plan(&mut self, view: &View, sender: Sender, ask: Ask) -> Checked<Plan> {
         let change = match ask {
-            Ask::OpenSession(open) => Change::OpenSession(open),
+            Ask::OpenSession(open) => {
+                if open.shift {
+                    nodes_only(sender)?;
+                }
+                Change::OpenSession(open)
+            }
             Ask::Batch(mut batch) => {
                 require(batch.operations.len() <= MAX_BATCH_OPERATIONS, Code::Invalid)?;
+                if self.steward.is_full(view) {
+                    withhold_growth(&mut batch);
+                }
                 if !self.coherence.clear_batch(view, &mut batch)? {
                     return Ok(Plan::Hold(Ask::Batch(batch)));
                 }
@@ -126,8 +143,19 @@ impl Service for FilesystemService {
             }
             Ask::Watch(watch) => return self.watch(view, watch),
             Ask::Upkeep(upkeep) => nodes_only(sender).map(|()| Change::Upkeep(upkeep))?,
+            // Neither needs a quorum: they only set work going, which makes its own checks.
+            Ask::Tend(tend) => {
+                nodes_only(sender)?;
+                let header = view.rows.read(&keys::header())?.ok_or(Code::Busy)?;
+                let duties = self.steward.tend(view, self.record.id, &header, tend)?;
+                return Ok(Plan::Answer(Answer::Duties(duties)));
+            }
+            Ask::Damage(damage) => {
+                self.steward.report(damage);
+                return Ok(Plan::Answer(Answer::Done(Done {})));
+            }
             Ask::Query(ref query) => {
-                if matches!(query.kind, Some(Kind::GetGarbage(_) | Kind::Judge(_))) {
+                if query.kind.as_ref().is_some_and(query::is_for_nodes) {
                     nodes_only(sender)?;
                 }
                 return Ok(if self.must_wait(view, query)? {
@@ -147,7 +175,10 @@ impl Service for FilesystemService {
             Ask::Query(ref query) if self.must_wait(view, query)? => return Ok(Plan::Hold(ask)),
             Ask::Query(query) => {
                 let session = query.session;
-                let mut answer = query::answer(view.rows, view.leader, query)?;
+                let mut answer = query::answer(view.rows, query)?;
+                if let Answer::Summary(summary) = &mut answer {
+                    (summary.leader, summary.voters) = (view.leader.0, view.voters());
+                }
                 self.coherence.grant_answer(view, session, &mut answer)?;
                 answer
             }
@@ -165,14 +196,38 @@ impl Service for FilesystemService {
     }
 
     fn chores(&mut self, view: &View) -> Result<Vec<Vec<u8>>> {
-        if view.rows.read(&keys::header())?.is_none() {
-            return Ok(vec![command(view, Change::Found(self.record.clone()))]);
+        let mut recoveries = Vec::new();
+        for &NodeId(node) in &self.written_off {
+            if view.rows.read(&keys::written_off(node))?.is_none() {
+                recoveries.push(command(view, Change::Recover(node)));
+            }
         }
+        let Some(header) = view.rows.read(&keys::header())? else {
+            return Ok(
+                [vec![command(view, Change::Found(self.record.clone()))], recoveries].concat()
+            );
+        };
+        if !recoveries.is_empty() {
+            return Ok(recoveries);
+        }
+        if self.steward.is_full(view) {
+            let leases = view.rows.list(&keys::write_leases().all(), usize::MAX)?;
+            for lease in leases.into_iter().filter(|lease| lease.session != 0) {
+                self.coherence.recall_write_lease(view, lease);
+            }
+        }
+        let replan = self.steward.replan(view, &header)?.map(Change::Replan);
         let sessions = view.rows.list(&keys::sessions().all(), usize::MAX)?;
         let renewed = |id| (id, self.renewed.get(&id).copied().unwrap_or(view.tenure));
         self.renewed = sessions.iter().map(|session| renewed(session.id)).collect();
         self.coherence.tidy(view, |session| self.renewed.contains_key(&session));
         let lapsed = self.renewed.iter().filter(|(_, renewed)| has_lapsed(view, **renewed));
-        Ok(lapsed.map(|(&id, _)| command(view, Change::ExpireSession(id))).collect())
+        let changes = lapsed.map(|(&id, _)| Change::ExpireSession(id)).chain(replan);
+        Ok(changes.map(|change| command(view, change)).collect())
+    }
+
+    fn wanted_members(&mut self, view: &View) -> Result<Option<Members>> {
+        let header = view.rows.read(&keys::header())?;
+        Ok(header.and_then(|header| self.steward.wanted_members(view, &header)))
     }
 }

@@ -3,7 +3,7 @@
 use sluicefs_proto::id::PARTITION_BITS;
 use sluicefs_proto::limits::{INODE_RANGE, STRIPE_RANGE};
 use sluicefs_proto::message::{
-    Code, Failure, FilesystemHeader, Grant, OpenSession, Pointer, Session,
+    Batch, Code, Failure, FilesystemHeader, Grant, OpenSession, Pointer, Session,
 };
 use sluicefs_raft::{Result, Rows};
 
@@ -16,13 +16,32 @@ use crate::table::Table;
 const MAX_RANGES: usize = 4;
 const ID_LIMIT: u64 = 1 << (u64::BITS - PARTITION_BITS);
 
-pub fn open(edit: &mut Edit, OpenSession { nonce, caches }: OpenSession) -> Checked<Session> {
+pub fn open(
+    edit: &mut Edit,
+    OpenSession { nonce, caches, shift, lineage }: OpenSession,
+) -> Checked<Session> {
     if let Some(Pointer { id }) = edit.rows().read(&keys::session_by_nonce(nonce))? {
         return Ok(edit.rows().read_linked(&keys::sessions().number(id))?);
     }
-    let mut session =
-        Session { id: edit.index, nonce, caches, passed: edit.index, ..Session::default() };
-    grant(edit, &mut session, Grant { inodes: true, stripes: true })?;
+    let mut session = Session {
+        id: edit.index,
+        nonce,
+        caches,
+        lineage,
+        passed: edit.index,
+        ..Session::default()
+    };
+    if shift {
+        let used_up = || Failure::new(Code::Invalid, "the filesystem has used all its generations");
+        session.generation = edit
+            .header
+            .generation
+            .checked_add(1)
+            .filter(|&it| it < u32::MAX)
+            .ok_or_else(used_up)?;
+    }
+    grant(edit, &mut session, Grant { inodes: !shift, stripes: true })?;
+    edit.header.generation = edit.header.generation.max(session.generation);
     edit.writer.put(&keys::session_by_nonce(nonce), &Pointer { id: session.id })?;
     edit.writer.put(&keys::sessions().number(session.id), &session)?;
     Ok(session)
@@ -55,12 +74,12 @@ pub fn grant(edit: &mut Edit, session: &mut Session, grant: Grant) -> Checked<()
 pub fn advance(
     edit: &mut Edit,
     session: &mut Session,
-    settled_below: u64,
-    stripe_floor: u64,
+    &Batch { settled_below, stripe_floor, kept, .. }: &Batch,
 ) -> Result<()> {
     if settled_below > session.settled_below {
         session.settled_below = settled_below;
-        edit.writer.delete_all(&keys::replies(session.id).below(settled_below))?;
+        edit.writer
+            .delete_all(&keys::replies(session.id).below(settled_below.saturating_sub(kept)))?;
     }
     session.stripe_floor = session.stripe_floor.max(stripe_floor);
     let floor = session.stripe_floor;
@@ -70,7 +89,7 @@ pub fn advance(
 
 /// Fences the session's ids and lets go of its orphans, locks and write leases.
 pub fn end(edit: &mut Edit, mut session: Session) -> Result<()> {
-    locks::free_all(edit, session.id)?;
+    locks::pass_on(edit, session.id, |_, _| None)?;
     write_leases::lose_all(edit, &mut session)?;
     orphans::replace_claims(edit, session.id, &[])?;
     for &first in &session.stripe_ranges {
@@ -79,6 +98,30 @@ pub fn end(edit: &mut Edit, mut session: Session) -> Result<()> {
     edit.writer.delete_all(&keys::replies(session.id).all())?;
     edit.writer.delete(&keys::session_by_nonce(session.nonce))?;
     edit.writer.delete(&keys::sessions().number(session.id))
+}
+
+/// The log may have lost its end, with the sessions and ids that were handed out there. So every
+/// session ends, and ids go on from far ahead.
+pub fn start_afresh(edit: &mut Edit, lost_node: u64) -> Result<()> {
+    const SKIPPED_RANGES: u32 = 1 << 20;
+    if edit.rows().read(&keys::written_off(lost_node))?.is_some() {
+        return Ok(());
+    }
+    edit.writer.put(&keys::written_off(lost_node), &Pointer { id: lost_node })?;
+    for session in edit.rows().list(&keys::sessions().all(), usize::MAX)? {
+        end(edit, session)?;
+    }
+    edit.header.next_inode += u64::from(SKIPPED_RANGES) * INODE_RANGE;
+    edit.header.next_stripe += u64::from(SKIPPED_RANGES) * STRIPE_RANGE;
+    edit.header.generation = edit.header.generation.saturating_add(SKIPPED_RANGES);
+    Ok(())
+}
+
+/// The lowest generation that a relocation may yet come from.
+pub fn oldest_shift(rows: &dyn Rows, header: &FilesystemHeader) -> Result<u32> {
+    let sessions = rows.list(&keys::sessions().all(), usize::MAX)?;
+    let shifts = sessions.iter().map(|session| session.generation).filter(|&it| it > 0);
+    Ok(shifts.min().unwrap_or(header.generation.saturating_add(1)))
 }
 
 pub fn holds_inode(session: &Session, inode: u64) -> bool {

@@ -2,87 +2,133 @@
 
 use std::collections::BTreeMap;
 
-use sluicefs_proto::limits::{MAX_STRIPE_BYTES, MAX_STRIPE_CHUNKS};
-use sluicefs_proto::message::{Code, FilesystemHeader, Stripe, Suspect};
-use sluicefs_proto::shard::MAX_SHARD_BYTES;
+use sluicefs_proto::limits::MAX_CHUNK_MOVES;
+use sluicefs_proto::message::{
+    Chunk, ChunkMove, Code, FilesystemHeader, Pointer, Relocate, Stripe, Suspect, Tally,
+};
 use sluicefs_raft::{Result, Rows};
 
 use super::edit::Edit;
-use super::{keys, sessions};
+use super::{keys, sessions, sets};
 use crate::refusal::{Checked, require};
 use crate::table::{Table, Writer};
 
-pub fn check_new(edit: &Edit, stripe: &Stripe) -> Checked<()> {
+/// Also strikes out the shards on retired devices, which a commit that was slow may name.
+pub fn admit(edit: &Edit, stripe: &mut Stripe) -> Checked<()> {
     let rows = edit.rows();
     for table in [keys::stripes(), keys::dead_stripes()] {
         require(rows.read(&table.number(stripe.id))?.is_none(), Code::Fenced)?;
     }
     let protection = stripe.protection.unwrap_or_default();
-    let well_formed = stripe.protection == edit.header.protection
-        && stripe.generation <= edit.header.generation
-        && (1..=MAX_STRIPE_BYTES).contains(&stripe.length)
-        && (1..=MAX_SHARD_BYTES).contains(&(stripe.chunk_bytes as usize))
-        && stripe.chunks.len() == stripe.length.div_ceil(stripe.chunk_bytes) as usize
-        && stripe.chunks.len() <= MAX_STRIPE_CHUNKS
-        && stripe.chunks.iter().all(|chunk| {
-            chunk.stored_on >> protection.total_shards == 0
-                && chunk.stored_on.count_ones() >= protection.minimum_shards()
-        });
-    require(well_formed, Code::Invalid)?;
-    for set in chunks_by_set(stripe).into_keys() {
-        require(rows.read(&keys::sets().number(set.into()))?.is_some(), Code::Invalid)?;
+    let is_enough =
+        |chunk: &Chunk| chunk.stored_on.count_ones() >= protection.minimum_shards(chunk.form());
+    let is_whole = stripe.is_sound() && stripe.chunks.iter().all(is_enough);
+    require(is_whole && stripe.protection == edit.header.protection, Code::Invalid)?;
+    for set in tallies(stripe).into_keys() {
+        let retired = sets::retired_places(rows, set)?;
+        stripe.chunks.iter_mut().filter(|it| it.set == set).for_each(|it| it.stored_on &= !retired);
     }
-    Ok(())
+    require(stripe.is_sound(), Code::Fenced)
 }
 
-/// For each set: how many of the stripe's chunks it has, and how many of those lack a shard.
-pub fn chunks_by_set(stripe: &Stripe) -> BTreeMap<u32, (u64, u64)> {
-    let total_shards = stripe.protection.unwrap_or_default().total_shards;
-    let mut counts = BTreeMap::<u32, (u64, u64)>::new();
-    for chunk in &stripe.chunks {
-        let (chunks, incomplete) = counts.entry(chunk.set).or_default();
-        *chunks += 1;
-        *incomplete += u64::from(chunk.stored_on.count_ones() < total_shards);
+/// What the stripe adds to each of its sets.
+pub fn tallies(stripe: &Stripe) -> BTreeMap<u32, Vec<Tally>> {
+    let mut by_set = BTreeMap::<u32, Vec<Tally>>::new();
+    for &Chunk { set, stored_on, form } in &stripe.chunks {
+        sets::tally(by_set.entry(set).or_default(), Tally { stored_on, form, chunks: 1 }, true);
     }
-    counts
+    by_set
 }
 
-pub fn add(writer: &mut Writer, stripe: &Stripe) -> Result<()> {
-    writer.put(&keys::stripes().number(stripe.id), stripe)?;
-    for (set, (chunks, incomplete)) in chunks_by_set(stripe) {
+pub fn is_unsettled_on(stripe: &Stripe, set: u32) -> bool {
+    let protection = stripe.protection.unwrap_or_default();
+    stripe.chunks.iter().any(|chunk| chunk.set == set && !chunk.is_settled(protection))
+}
+
+/// Replaces a live stripe's record, and what its sets and their indexes say of it.
+fn replace(writer: &mut Writer, old: Option<&Stripe>, new: Option<&Stripe>) -> Result<()> {
+    let [before, after] = [old, new].map(|stripe| stripe.map(tallies).unwrap_or_default());
+    let id = old.or(new).expect("one is given").id;
+    for &set in before.keys().chain(after.keys().filter(|set| !before.contains_key(set))) {
+        if before.get(&set) == after.get(&set) {
+            continue;
+        }
         let key = keys::sets().number(set.into());
         let mut state = writer.rows().read_linked(&key)?;
-        state.chunks += chunks;
-        state.incomplete_chunks += incomplete;
+        for (tallies, adds) in [(&before, false), (&after, true)] {
+            tallies
+                .get(&set)
+                .into_iter()
+                .flatten()
+                .for_each(|&it| sets::tally(&mut state.tallies, it, adds));
+        }
         writer.put(&key, &state)?;
-        writer.put(&keys::set_stripes(set).number(stripe.id), &())?;
+        let is_unsettled =
+            [old, new].map(|stripe| stripe.is_some_and(|it| is_unsettled_on(it, set)));
+        for (index, listed) in [
+            (keys::set_stripes(set), [&before, &after].map(|it| it.contains_key(&set))),
+            (keys::unsettled_stripes(set), is_unsettled),
+        ] {
+            match listed {
+                [false, true] => writer.put(&index.number(id), &Pointer { id })?,
+                [true, false] => writer.delete(&index.number(id))?,
+                _ => {}
+            }
+        }
     }
-    Ok(())
+    match new {
+        Some(stripe) => writer.put(&keys::stripes().number(id), stripe),
+        None => writer.delete(&keys::stripes().number(id)),
+    }
 }
 
-pub fn bury_if_unreferenced(writer: &mut Writer, id: u64) -> Result<()> {
+/// It dies with this entry unless an extent has come to refer to it.
+pub fn add(edit: &mut Edit, stripe: &Stripe) -> Result<()> {
+    edit.released.entry(stripe.id).or_insert(false);
+    replace(&mut edit.writer, None, Some(stripe))
+}
+
+/// Returns whether it has died.
+pub fn bury_if_unreferenced(writer: &mut Writer, id: u64) -> Result<bool> {
     if writer.rows().any(&keys::references(id).all())? {
-        return Ok(());
+        return Ok(false);
     }
     let stripe = writer.rows().read_linked(&keys::stripes().number(id))?;
-    writer.delete(&keys::stripes().number(id))?;
+    replace(writer, Some(&stripe), None)?;
     writer.put(&keys::dead_stripes().number(id), &stripe)?;
-    for (set, (chunks, incomplete)) in chunks_by_set(&stripe) {
-        let key = keys::sets().number(set.into());
-        let mut state = writer.rows().read_linked(&key)?;
-        state.chunks -= chunks;
-        state.incomplete_chunks -= incomplete;
-        writer.put(&key, &state)?;
-        writer.delete(&keys::set_stripes(set).number(id))?;
+    Ok(true)
+}
+
+pub fn relocate(edit: &mut Edit, op: &Relocate) -> Checked<()> {
+    require(op.moves.len() <= MAX_CHUNK_MOVES, Code::Invalid)?;
+    let protection = edit.header.protection.unwrap_or_default();
+    let mut moves = Vec::new();
+    for &ChunkMove { stripe, index, from, to } in &op.moves {
+        let to = to.filter(|to| to.fits(protection)).ok_or(Code::Invalid)?;
+        if sets::retired_places(edit.rows(), to.set)? & to.stored_on == 0 {
+            moves.push((stripe, index as usize, from, to));
+        }
+    }
+    for of_one in moves.chunk_by(|one, next| one.0 == next.0) {
+        let Some(old) = edit.rows().read(&keys::stripes().number(of_one[0].0))? else { continue };
+        let mut new = old.clone();
+        for &(_, index, from, to) in of_one {
+            if let Some(chunk) = new.chunks.get_mut(index).filter(|chunk| Some(**chunk) == from) {
+                *chunk = to;
+            }
+        }
+        replace(&mut edit.writer, Some(&old), Some(&new))?;
     }
     Ok(())
 }
 
-/// Whether committed state proves that a shard on `device` can never be live. That its stripe has
-/// no record is no proof, since the commit may be on its way.
+/// Whether committed state proves that a shard on `device` can never be live. That no record names
+/// it is no proof, since a commit may be on its way, or the relocation of a shift from
+/// `oldest_shift` on.
 pub fn is_garbage(
     rows: &dyn Rows,
     header: &FilesystemHeader,
+    oldest_shift: u32,
     device: u64,
     shard: &Suspect,
 ) -> Result<bool> {
@@ -90,7 +136,8 @@ pub fn is_garbage(
         return sessions::is_fenced(rows, header, shard.stripe);
     };
     let Some(chunk) = stripe.chunks.get(shard.chunk as usize) else { return Ok(true) };
-    let set = rows.read_linked(&keys::sets().number(chunk.set.into()))?.set.unwrap_or_default();
-    // A later generation belongs to a change of placement that has not been committed yet.
-    Ok(!set.devices.contains(&device) && shard.generation <= header.generation)
+    let state = rows.read_linked(&keys::sets().number(chunk.set.into()))?;
+    let is_it =
+        |(place, holder)| holder == device && u32::from(chunk.slice_at(place)) == shard.slice;
+    Ok(!chunk.holders(state.devices()).any(is_it) && shard.generation < oldest_shift)
 }

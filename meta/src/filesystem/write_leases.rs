@@ -134,10 +134,14 @@ pub fn give_back(edit: &mut Edit, session: &mut Session, op: &ReturnWriteLeases)
     Ok(())
 }
 
+pub fn held_by(edit: &Edit, session: u64) -> Result<Vec<u64>> {
+    let held = all(edit.rows(), &edit.header)?.into_iter().filter(|it| it.session == session);
+    Ok(held.map(|lease| lease.directory).collect())
+}
+
 /// For a session that ends. What it has not returned, it may not have committed.
 pub fn lose_all(edit: &mut Edit, session: &mut Session) -> Result<()> {
-    let held = all(edit.rows(), &edit.header)?.into_iter().filter(|it| it.session == session.id);
-    let directories = held.map(|lease| lease.directory).collect();
+    let directories = held_by(edit, session.id)?;
     give_back(edit, session, &ReturnWriteLeases { directories, lost: true })
 }
 

@@ -81,7 +81,12 @@ pub async fn accept(
     }
 }
 
-async fn serve(socket: TcpStream, tls: &TlsAcceptor, secret: &[u8], host: &Host) -> io::Result<()> {
+async fn serve(
+    socket: TcpStream,
+    tls: &TlsAcceptor,
+    secret: &[u8],
+    host: &Arc<Host>,
+) -> io::Result<()> {
     socket.set_nodelay(true)?;
     let stream = timeout(GREETING_TIMEOUT, tls.accept(socket)).await??;
     let certified = stream.get_ref().1.peer_certificates().is_some();
@@ -102,6 +107,11 @@ async fn serve(socket: TcpStream, tls: &TlsAcceptor, secret: &[u8], host: &Host)
         Sender::Node => MAX_FRAME_BYTES,
     });
 
+    if sender == Sender::Node
+        && let Ok(address) = hello.control_address.parse()
+    {
+        host.addresses.set(NodeId(hello.node), address);
+    }
     let (responses, queued) = mpsc::unbounded_channel();
     tokio::select! {
         ended = read_calls(reader, sender, NodeId(hello.node), responses, host) => ended,
@@ -147,7 +157,7 @@ async fn read_calls(
     sender: Sender,
     node: NodeId,
     responses: mpsc::UnboundedSender<Queued>,
-    host: &Host,
+    host: &Arc<Host>,
 ) -> io::Result<()> {
     let slots = Arc::new(Semaphore::new(MAX_REQUESTS));
     loop {

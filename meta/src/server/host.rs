@@ -2,23 +2,23 @@
 //! reads and heartbeats never wait for a sync.
 
 use std::collections::{BTreeMap, HashMap};
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
 
 use crossbeam::channel::{self, Receiver, RecvTimeoutError, TrySendError};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use sluicefs_proto::id::{FilesystemId, GroupId, NodeId};
-use sluicefs_proto::message::Code;
 use sluicefs_proto::message::request::Ask;
+use sluicefs_proto::message::{Code, Filesystem};
 use sluicefs_proto::ticket::TicketKey;
 use sluicefs_raft::{Log, LogWrite, ReplicaConfig, Storage, TICK};
 
 use super::connection::Responder;
-use super::link::Link;
+use super::link::Links;
 use super::{BenchRequest, ServerError};
+use crate::addresses::Addresses;
 use crate::group::{Group, Output, Role};
 use crate::service::Sender;
 
@@ -27,7 +27,7 @@ const INBOX_INPUTS: usize = 4096;
 const DRIVE_INPUTS: usize = 256;
 
 enum Input {
-    Request(Sender, Ask, Responder),
+    Request(Sender, Box<Ask>, Responder),
     Message(NodeId, Vec<u8>),
     Persisted(u64),
     Failed(sluicefs_raft::Error),
@@ -41,8 +41,11 @@ pub struct Running {
 
 pub struct Host {
     pub node: NodeId,
-    pub addresses: Arc<BTreeMap<NodeId, SocketAddr>>,
-    pub links: BTreeMap<NodeId, Link>,
+    pub addresses: Addresses,
+    pub links: Links,
+    pub written_off: Vec<NodeId>,
+    /// The filesystems whose groups this node has had no part in.
+    pub unopened: Mutex<BTreeMap<GroupId, Filesystem>>,
     pub storage: Storage,
     pub ticket_key: TicketKey,
     pub groups: RwLock<BTreeMap<GroupId, Running>>,
@@ -52,11 +55,11 @@ pub struct Host {
 
 impl Host {
     pub fn start_group(self: &Arc<Self>, id: GroupId, role: Role) -> Result<(), ServerError> {
-        let config =
+        let mut config =
             ReplicaConfig::new(id, self.node, getrandom::u64().map_err(std::io::Error::from)?);
+        config.written_off.clone_from(&self.written_off);
         let (log, state) = (self.storage.log(id), self.storage.state(id));
-        let group =
-            Group::open(config, role, Arc::clone(&self.addresses), Arc::clone(&log), state)?;
+        let group = Group::open(config, role, self.addresses.clone(), Arc::clone(&log), state)?;
 
         let (inbox, inputs) = channel::bounded(INBOX_INPUTS);
         // The replica bounds what it has not yet persisted.
@@ -84,6 +87,11 @@ impl Host {
         Ok(())
     }
 
+    fn start_filesystem(self: &Arc<Self>, record: Filesystem) -> Result<(), ServerError> {
+        let (id, ticket_key) = (FilesystemId(record.id).into(), self.ticket_key.clone());
+        self.start_group(id, Role::Filesystem { record: Box::new(record), ticket_key })
+    }
+
     pub fn request(&self, group: GroupId, sender: Sender, ask: Ask, responder: Responder) {
         if let Ask::Bench(bench) = ask {
             let sent = self.benches.try_send((bench, Box::new(|answer| responder.respond(answer))));
@@ -99,13 +107,17 @@ impl Host {
         let Some(running) = groups.get(&group) else {
             return responder.respond(Code::NotLeader.into());
         };
-        let sent = running.inbox.try_send(Input::Request(sender, ask, responder));
+        let sent = running.inbox.try_send(Input::Request(sender, Box::new(ask), responder));
         if let Err(Input::Request(.., responder)) = sent.map_err(TrySendError::into_inner) {
             responder.respond(Code::Busy.into());
         }
     }
 
-    pub fn deliver(&self, group: GroupId, from: NodeId, message: Vec<u8>) {
+    pub fn deliver(self: &Arc<Self>, group: GroupId, from: NodeId, message: Vec<u8>) {
+        let joined = self.unopened.lock().remove(&group);
+        if let Some(Err(error)) = joined.map(|record| self.start_filesystem(record)) {
+            (self.on_failure)(error);
+        }
         if let Some(running) = self.groups.read().get(&group) {
             // Raft sends again what is lost.
             let _ = running.inbox.try_send(Input::Message(from, message));
@@ -166,9 +178,11 @@ impl Runner<'_> {
                     Input::Request(sender, ask, responder) => {
                         self.last_token += 1;
                         self.responders.insert(self.last_token, responder);
-                        self.group.handle_request(now, self.last_token, sender, ask)?;
+                        self.group.handle_request(now, self.last_token, sender, *ask)?;
                     }
-                    Input::Message(from, message) => self.group.handle_message(from, &message)?,
+                    Input::Message(from, message) => {
+                        self.group.handle_message(now, from, &message)?
+                    }
                     Input::Persisted(number) => self.group.handle_persisted(number),
                     Input::Failed(error) => return Err(error.into()),
                     Input::Stop => return Ok(self.group.checkpoint()?),
@@ -186,20 +200,26 @@ impl Runner<'_> {
     fn carry_out(&mut self, output: Output) -> Result<(), ServerError> {
         match output {
             Output::Send { to, message } => {
-                if !self.host.links.get(&to).is_some_and(|link| link.send(self.id, message)) {
+                let link =
+                    self.host.addresses.get(to).map(|address| self.host.links.to(to, address));
+                if !link.is_some_and(|link| link.send(self.id, message)) {
                     self.group.handle_unreachable(to);
                 }
             }
             // If the log's thread has ended, its error is in the inbox.
             Output::Persist(write) => drop(self.writes.send(write)),
             Output::Answer { token, answer } => {
-                self.responders.remove(&token).expect("a token is answered once").respond(answer);
+                self.responders.remove(&token).expect("a token is answered once").respond(*answer);
             }
-            Output::Host(record) => {
+            Output::Filesystem(record) => {
                 let id = FilesystemId(record.id).into();
-                let ticket_key = self.host.ticket_key.clone();
-                self.host
-                    .start_group(id, Role::Filesystem { record: Box::new(record), ticket_key })?;
+                if record.voters.contains(&self.host.node.0)
+                    || self.host.storage.groups()?.contains(&id)
+                {
+                    self.host.start_filesystem(record)?;
+                } else {
+                    self.host.unopened.lock().insert(id, record);
+                }
             }
         }
         Ok(())

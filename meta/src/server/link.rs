@@ -1,5 +1,6 @@
-//! The connection that carries this node's Raft messages to one peer.
+//! The connections that carry this node's Raft messages, one to each peer.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -8,6 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{SinkExt, StreamExt};
+use parking_lot::Mutex;
 use prost::Message;
 use sluicefs_proto::id::{GroupId, NodeId};
 use sluicefs_proto::limits::PROTOCOL_VERSION;
@@ -15,6 +17,7 @@ use sluicefs_proto::message::call::Kind;
 use sluicefs_proto::message::{Call, Hello, RaftMessage};
 use sluicefs_proto::tls;
 use tokio::net::TcpStream;
+use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
@@ -30,7 +33,35 @@ const UNACKNOWLEDGED_TIMEOUT: Duration = Duration::from_secs(5);
 type Stream = Framed<TlsStream<TcpStream>, LengthDelimitedCodec>;
 type Queued = (Bytes, OwnedSemaphorePermit);
 
+pub struct Links {
+    hello: Hello,
+    connector: TlsConnector,
+    runtime: Handle,
+    open: Mutex<BTreeMap<NodeId, Arc<Link>>>,
+}
+
+impl Links {
+    pub fn new(node: NodeId, listen: SocketAddr, connector: TlsConnector, runtime: Handle) -> Self {
+        let (node, control_address) = (node.0, listen.to_string());
+        let hello =
+            Hello { protocol_version: PROTOCOL_VERSION, node, control_address, ..Hello::default() };
+        Self { hello, connector, runtime, open: Mutex::default() }
+    }
+
+    /// Dropping the link to a peer's old address ends its task.
+    pub fn to(&self, peer: NodeId, address: SocketAddr) -> Arc<Link> {
+        let mut links = self.open.lock();
+        if let Some(link) = links.get(&peer).filter(|link| link.address == address) {
+            return Arc::clone(link);
+        }
+        let (link, task) = open(self.hello.clone(), peer, address, self.connector.clone());
+        self.runtime.spawn(task);
+        Arc::clone(links.entry(peer).insert_entry(Arc::new(link)).get())
+    }
+}
+
 pub struct Link {
+    address: SocketAddr,
     queue: mpsc::UnboundedSender<Queued>,
     room: Arc<Semaphore>,
     broken: Arc<AtomicBool>,
@@ -51,19 +82,24 @@ fn encode(kind: Kind) -> Bytes {
 }
 
 /// Returns the link and the task that serves it, which connects when there is something to send.
-pub fn open(
-    node: NodeId,
+fn open(
+    hello: Hello,
     peer: NodeId,
     address: SocketAddr,
     connector: TlsConnector,
 ) -> (Link, impl Future<Output = ()>) {
     let (queue, mut queued) = mpsc::unbounded_channel();
     let broken = Arc::new(AtomicBool::new(false));
-    let link =
-        Link { queue, room: Arc::new(Semaphore::new(QUEUE_BYTES)), broken: Arc::clone(&broken) };
+    let link = Link {
+        address,
+        queue,
+        room: Arc::new(Semaphore::new(QUEUE_BYTES)),
+        broken: Arc::clone(&broken),
+    };
     let task = async move {
         while let Some(first) = queued.recv().await {
-            let connected = timeout(CONNECT_TIMEOUT, connect(node, address, &connector)).await;
+            let connected =
+                timeout(CONNECT_TIMEOUT, connect(hello.clone(), address, &connector)).await;
             match connected.unwrap_or_else(|elapsed| Err(elapsed.into())) {
                 Ok(stream) => {
                     if broken.swap(false, Ordering::Relaxed) {
@@ -87,7 +123,7 @@ pub fn open(
 }
 
 async fn connect(
-    node: NodeId,
+    hello: Hello,
     address: SocketAddr,
     connector: &TlsConnector,
 ) -> io::Result<Stream> {
@@ -96,7 +132,6 @@ async fn connect(
     socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(UNACKNOWLEDGED_TIMEOUT))?;
     let mut stream =
         Framed::new(connector.connect(tls::node_name(), socket).await?, super::frames());
-    let hello = Hello { protocol_version: PROTOCOL_VERSION, node: node.0, ..Hello::default() };
     stream.feed(encode(Kind::Hello(hello))).await?;
     Ok(stream)
 }

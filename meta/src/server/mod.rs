@@ -2,15 +2,17 @@
 
 mod connection;
 mod credentials;
+mod folder;
 mod host;
 mod link;
 
 use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
+use std::time::Duration;
 
 use sluicefs_proto::id::{GroupId, NodeId};
 use sluicefs_proto::limits::MAX_FRAME_BYTES;
@@ -18,19 +20,18 @@ use sluicefs_proto::message::Bench;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::ticket::TicketKey;
 use sluicefs_proto::tls;
-use sluicefs_raft::{Members, ReplicaConfig, Storage};
+use sluicefs_raft::Storage;
 use tokio::runtime::Runtime;
 use tokio_util::codec::LengthDelimitedCodec;
 
 pub use self::credentials::{Credentials, admin_token};
+pub use self::folder::Folder;
 use self::host::Host;
-use crate::group::{Group, Role};
-
-/// The cluster group's other members follow it as learners.
-const CLUSTER_VOTERS: usize = 5;
-const BOOTSTRAP_CACHE_BYTES: usize = 1 << 20;
+use crate::addresses::Addresses;
+use crate::group::{Role, Start};
 
 /// What a metadata server needs.
+#[derive(Clone)]
 pub struct ServerConfig {
     /// This node.
     pub node: NodeId,
@@ -38,12 +39,14 @@ pub struct ServerConfig {
     pub listen: SocketAddr,
     /// Holds the Raft log and each group's state.
     pub dir: PathBuf,
-    /// The control address of every node, this one included.
+    /// The control addresses of some nodes. The cluster's records have the others.
     pub nodes: BTreeMap<NodeId, SocketAddr>,
     /// How nodes and clients know each other.
     pub credentials: Credentials,
     /// The most memory that one group's state is cached in.
     pub cache_bytes_per_group: usize,
+    /// How long a node or device may be silent before it is taken for lost.
+    pub repair_after: Duration,
     /// Takes the requests that are for this node and no group, each with the way to answer it.
     pub benches: SyncSender<BenchRequest>,
 }
@@ -64,12 +67,12 @@ pub enum ServerError {
     },
     /// The folder has never been part of a cluster, or has been wiped.
     #[error(
-        "{0} holds no metadata; pass --bootstrap only if the whole cluster is new, since a node \
-         that has lost its metadata must not vote again"
+        "{0} holds no metadata; pass --bootstrap if the whole cluster is new, or --join if this node \
+         is. One that has lost its metadata needs a new id: see `sluicefs node add`"
     )]
     Empty(PathBuf),
     /// The folder is part of a cluster already.
-    #[error("{0} already holds metadata; start the node without --bootstrap")]
+    #[error("{0} already holds metadata; start the node without --bootstrap or --join")]
     NotEmpty(PathBuf),
     /// The log or a group's state has failed.
     #[error(transparent)]
@@ -80,33 +83,6 @@ pub enum ServerError {
     /// The system refused a thread or a descriptor.
     #[error("can't start the metadata server: {0}")]
     System(#[from] io::Error),
-}
-
-/// Makes empty storage a founding member of a new cluster of `nodes`. `prepare` runs once the
-/// storage is known to be empty, and if it fails the storage stays so.
-pub fn bootstrap<E: From<ServerError>>(
-    dir: &Path,
-    node: NodeId,
-    nodes: &[NodeId],
-    prepare: impl FnOnce() -> Result<(), E>,
-) -> Result<(), E> {
-    let storage = Storage::open(dir, BOOTSTRAP_CACHE_BYTES).map_err(ServerError::from)?;
-    if !storage.groups().map_err(ServerError::from)?.is_empty() {
-        return Err(ServerError::NotEmpty(dir.into()).into());
-    }
-    prepare()?;
-    Ok(found(&storage, node, nodes)?)
-}
-
-fn found(storage: &Storage, node: NodeId, nodes: &[NodeId]) -> Result<(), ServerError> {
-    let mut voters = nodes.to_vec();
-    voters.sort_unstable();
-    let learners = voters.split_off(CLUSTER_VOTERS.min(voters.len()));
-    let role = Role::Cluster { founders: Some(Members { voters, learners }) };
-    let id = GroupId::CLUSTER;
-    let config = ReplicaConfig::new(id, node, 0);
-    Ok(Group::open(config, role, Arc::default(), storage.log(id), storage.state(id))?
-        .checkpoint()?)
 }
 
 /// A running metadata server. Dropping it stops it cleanly.
@@ -140,23 +116,29 @@ impl Server {
             .block_on(tokio::net::TcpListener::bind(config.listen))
             .map_err(|cause| ServerError::Listen { address: config.listen, cause })?;
 
-        let peers = config.nodes.iter().filter(|(id, _)| **id != config.node);
-        let start_link = |(&peer, &address)| {
-            let (link, task) = link::open(config.node, peer, address, connector.clone());
-            runtime.spawn(task);
-            (peer, link)
-        };
+        let addresses = Addresses::default();
+        config.nodes.iter().for_each(|(&node, &address)| addresses.set(node, address));
         let host = Arc::new(Host {
             node: config.node,
-            links: peers.map(start_link).collect(),
-            addresses: Arc::new(config.nodes),
+            links: link::Links::new(
+                config.node,
+                config.listen,
+                connector,
+                runtime.handle().clone(),
+            ),
+            addresses,
+            written_off: folder::written_off(&config.dir)?,
+            unopened: parking_lot::Mutex::default(),
             storage,
             ticket_key: TicketKey::derive(secret),
             groups: parking_lot::RwLock::default(),
             benches: config.benches,
             on_failure: Box::new(on_failure),
         });
-        host.start_group(GroupId::CLUSTER, Role::Cluster { founders: None })?;
+        host.start_group(
+            GroupId::CLUSTER,
+            Role::Cluster { start: Start::Resume, repair_after: config.repair_after },
+        )?;
         runtime.spawn(connection::accept(listener, acceptor, secret.clone(), Arc::clone(&host)));
         Ok(Self { host, runtime: Some(runtime) })
     }

@@ -1,10 +1,13 @@
 //! flock and fcntl locks.
 
+use std::sync::Arc;
+
 use fuser::{Errno, FileHandle, ReplyEmpty, ReplyLock, Request};
 use sluicefs_client::Lock;
 
 use super::Operations;
 use super::replies::empty;
+use crate::handles::Work;
 
 impl Operations {
     /// `kind` is `F_RDLCK`, `F_WRLCK` or `F_UNLCK`.
@@ -27,25 +30,27 @@ impl Operations {
             return self.dispatcher.run(
                 request,
                 async move { file.unlock(lock).await },
-                empty(reply),
+                self.reviewed(handle, empty(reply)),
             );
         }
-        let invalidator = self.invalidator.clone();
+        let Some(answer) = self.begin(Work::Lock(handle, lock), empty(reply)) else { return };
+        let (invalidator, handles, filesystem) =
+            (self.invalidator.clone(), Arc::clone(&self.handles), self.filesystem.clone());
         let call = |signalled| async move {
             if waits {
                 file.lock(lock, signalled).await?
             } else {
                 file.try_lock(lock).await?
             }
+            handles.lock().note_granted(handle, lock, filesystem.session());
             // If the last holder changed the file, its old pages are on their way out.
             invalidator.catch_up().await;
             Ok(())
         };
         let interrupted =
             move |errno| if waits && errno == Errno::EAGAIN { Errno::EINTR } else { errno };
-        self.dispatcher.run_until_signal(request, call, move |result| {
-            empty(reply)(result.map_err(interrupted))
-        });
+        self.dispatcher
+            .run_until_signal(request, call, move |result| answer(result.map_err(interrupted)));
     }
 
     pub(super) fn test_lock(

@@ -1,8 +1,10 @@
 //! Each FUSE operation as a client call.
 
+mod changes;
 mod locks;
 mod replies;
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io::{self, IoSlice};
 use std::os::unix::ffi::OsStrExt;
@@ -11,10 +13,10 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use fuser::{
-    BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, FopenFlags, INodeNo, InitFlags,
-    IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate,
-    ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLock, ReplyLseek,
-    ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
+    BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, FopenFlags, INodeNo, IoctlFlags,
+    KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
+    ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLock, ReplyLseek, ReplyOpen,
+    ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
 use futures::future::OptionFuture;
 use parking_lot::Mutex;
@@ -25,16 +27,15 @@ use sluicefs_client::{
 use sluicefs_proto::limits::MAX_NAME_BYTES;
 use sluicefs_proto::message::Code;
 
+use self::changes::{done, reopen, stat};
 use self::replies::{empty, send_listing, xattr};
 use crate::attributes::{new_time, open_options};
 use crate::caller::Process;
 use crate::dispatch::{Dispatcher, errno};
-use crate::handles::Handles;
+use crate::handles::{Handles, Work};
 use crate::invalidation::Invalidator;
 use crate::loans::Loans;
 
-const MAX_WRITE_BYTES: u32 = 1 << 20;
-const MAX_BACKGROUND_REQUESTS: u16 = 256;
 /// Of an entry with its attributes.
 const MIN_DIRENT_BYTES: usize = 160;
 /// The answer to a copy has 32 bits for its length.
@@ -52,6 +53,9 @@ pub struct Operations {
     handles: Arc<Mutex<Handles>>,
     invalidator: Invalidator,
     loans: Arc<Loans>,
+    /// The requests whose changes earlier servers have made, each with the inode that it was about.
+    /// `None` if their sessions have expired, and left no word.
+    applied: Option<HashMap<u64, InodeId>>,
 }
 
 /// Builds the future of `$call`, made in the name of the request's process. `$owned` are cloned
@@ -76,14 +80,12 @@ impl Operations {
     pub fn new(
         filesystem: Filesystem,
         identity: Vec<u8>,
-        invalidator: Invalidator,
-        loans: Arc<Loans>,
+        (invalidator, loans): (Invalidator, Arc<Loans>),
+        handles: Arc<Mutex<Handles>>,
+        applied: Option<HashMap<u64, InodeId>>,
     ) -> Self {
         let dispatcher = Dispatcher::new(Arc::clone(&filesystem.cluster().environment().clock));
-        let watching = invalidator.clone();
-        filesystem.watch_open_files(move |inode| drop(watching.drop_pages(INodeNo(inode.0), 0)));
-        let handles = Arc::new(Mutex::new(Handles::new()));
-        Self { filesystem, identity, dispatcher, handles, invalidator, loans }
+        Self { filesystem, identity, dispatcher, handles, invalidator, loans, applied }
     }
 
     fn file(&self, handle: FileHandle) -> Result<Arc<File>, Errno> {
@@ -106,32 +108,13 @@ impl Operations {
 
     fn change_xattr(&self, request: &Request, op: SetXattr, reply: ReplyEmpty) {
         let (fs, caller) = (self.filesystem.clone(), Process::of(request).with_groups());
-        self.dispatcher.run(request, async move { fs.set_xattr(&caller, op).await }, empty(reply));
+        self.change(request, async move { fs.set_xattr(&caller, op).await }, done, empty(reply));
     }
 }
 
 impl fuser::Filesystem for Operations {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        // Never WRITEBACK_CACHE: it writes whole pages, and so would undo other mounts' writes.
-        let wanted = InitFlags::FUSE_PARALLEL_DIROPS
-            | InitFlags::FUSE_ATOMIC_O_TRUNC
-            | InitFlags::FUSE_CACHE_SYMLINKS
-            | InitFlags::FUSE_ASYNC_DIO
-            | InitFlags::FUSE_DO_READDIRPLUS
-            | InitFlags::FUSE_POSIX_ACL
-            | InitFlags::FUSE_DONT_MASK
-            | InitFlags::FUSE_POSIX_LOCKS
-            | InitFlags::FUSE_FLOCK_LOCKS
-            | InitFlags::FUSE_HANDLE_KILLPRIV_V2
-            | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP;
-        let granted = wanted & config.capabilities();
-        let refused = |what| io::Error::other(format!("the kernel's FUSE refused our {what}"));
-        config.add_capabilities(granted).map_err(|_| refused("features"))?;
-        config.set_max_write(MAX_WRITE_BYTES).map_err(|_| refused("request size"))?;
-        config.set_max_background(MAX_BACKGROUND_REQUESTS).map_err(|_| refused("queue depth"))?;
-        self.handles.lock().page_cache.allows_direct =
-            granted.contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP);
-        Ok(())
+        crate::connection::negotiate(config)
     }
 
     fn interrupt(&self, _: &Request, request: RequestId) -> Result<(), Errno> {
@@ -187,7 +170,7 @@ impl fuser::Filesystem for Operations {
             OptionFuture::from(file.as_deref().map(File::check)).await.transpose()?;
             fs.set_attributes(&caller, changes).await
         };
-        self.dispatcher.run(request, call, self.attributes(request, reply));
+        self.change(request, call, stat, self.attributes(request, reply));
     }
 
     fn readlink(&self, request: &Request, node: INodeNo, reply: ReplyData) {
@@ -217,7 +200,7 @@ impl fuser::Filesystem for Operations {
         let call = as_caller!(self, request, |fs, caller, name| {
             fs.make_node(&caller, (id(parent), &name), (mode, device), new_mode)
         });
-        self.dispatcher.run(request, call, self.entry(request, (parent, name), reply));
+        self.change(request, call, stat, self.entry(request, (parent, name), reply));
     }
 
     fn mkdir(
@@ -233,20 +216,20 @@ impl fuser::Filesystem for Operations {
         let call = as_caller!(self, request, |fs, caller, name| {
             fs.make_directory(&caller, id(parent), &name, NewMode { permissions: mode, umask })
         });
-        self.dispatcher.run(request, call, self.entry(request, (parent, name), reply));
+        self.change(request, call, stat, self.entry(request, (parent, name), reply));
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let call =
             as_caller!(self, request, |fs, caller, name| fs.unlink(&caller, id(parent), &name));
-        self.dispatcher.run(request, call, empty(reply));
+        self.change(request, call, done, empty(reply));
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let call = as_caller!(self, request, |fs, caller, name| {
             fs.remove_directory(&caller, id(parent), &name)
         });
-        self.dispatcher.run(request, call, empty(reply));
+        self.change(request, call, done, empty(reply));
     }
 
     fn symlink(
@@ -261,7 +244,7 @@ impl fuser::Filesystem for Operations {
         let call = as_caller!(self, request, |fs, caller, name, target| {
             fs.make_symlink(&caller, id(parent), &name, &target)
         });
-        self.dispatcher.run(request, call, self.entry(request, (parent, name), reply));
+        self.change(request, call, stat, self.entry(request, (parent, name), reply));
     }
 
     fn rename(
@@ -292,7 +275,9 @@ impl fuser::Filesystem for Operations {
             let (fs, op) = (fs.clone(), op.clone());
             async move { fs.rename_as(&caller, op).await }
         });
-        self.dispatcher.run(request, call, move |result| match result {
+        // The kernel holds no loan of an earlier server's, so there is none to move.
+        let again = |_, _| async { Ok(Vec::new()) };
+        self.change(request, call, again, move |result| match result {
             Ok(moved) => {
                 let mut lender = loans.lender(thread);
                 for (inode, (parent, name)) in moved.iter().rev().zip(&places) {
@@ -318,20 +303,25 @@ impl fuser::Filesystem for Operations {
             id(parent),
             &name
         ));
-        self.dispatcher.run(request, call, self.entry(request, (parent, name), reply));
+        self.change(request, call, stat, self.entry(request, (parent, name), reply));
     }
 
     fn open(&self, request: &Request, node: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let options = open_options(flags.0);
         let call = as_caller!(self, request, |fs, caller| fs.open_file(&caller, id(node), options));
-        let handles = Arc::clone(&self.handles);
-        self.dispatcher.run(request, call, move |result| match result {
+        let (handles, opener) = (Arc::clone(&self.handles), Process::of(request));
+        let answer = move |result| match result {
             Ok(file) => {
-                let (handle, flags) = handles.lock().add_file(file, flags.0);
+                let (handle, flags) = handles.lock().add_file(opener, file, flags.0);
                 reply.opened(handle, flags);
             }
             Err(errno) => reply.error(errno),
-        });
+        };
+        if options.truncate {
+            self.change(request, call, |fs, inode| reopen(fs, opener, inode, options), answer);
+        } else {
+            self.dispatcher.run(request, call, answer);
+        }
     }
 
     fn create(
@@ -354,7 +344,8 @@ impl fuser::Filesystem for Operations {
                 result => result,
             }
         });
-        self.dispatcher.run(request, call, self.created(request, (parent, name), flags, reply));
+        let again = |fs, inode| reopen(fs, Process::of(request), inode, options);
+        self.change(request, call, again, self.created(request, (parent, name), flags, reply));
     }
 
     fn read(
@@ -393,20 +384,28 @@ impl fuser::Filesystem for Operations {
         let is_mapped = write_flags.contains(WriteFlags::FUSE_WRITE_CACHE);
         let appends = flags.0 & libc::O_APPEND != 0 && !is_mapped;
         let position = if appends { Position::End } else { Position::At(offset) };
+        // The kernel follows such a write with FSYNC only if the handle is not direct.
+        let is_synchronous = flags.0 & libc::O_DSYNC != 0;
+        let written = u32::try_from(data.len()).expect("a request's length is 32 bits");
+        let answer = move |result: Result<(), Errno>| match result {
+            // The bytes were taken, so a program that saw EINTR would append them twice.
+            Err(Errno::EINTR) if is_synchronous => reply.error(Errno::EIO),
+            Ok(()) | Err(Errno::EINTR) => reply.written(written),
+            Err(errno) => reply.error(errno),
+        };
+        let Some(answer) = self.begin(Work::Write(handle), answer) else { return };
         let started = self
             .file(handle)
             .and_then(|file| file.start_write(position, data).map(|()| file).map_err(errno));
         let file = match started {
             Ok(file) => file,
-            Err(errno) => return reply.error(errno),
+            Err(errno) => return answer(Err(errno)),
         };
         // On our answer the kernel moves the file's end, past zeros in any page that it has cached.
         let exposes_zeros = appends && self.handles.lock().bypasses_readers(handle);
         let dropped = exposes_zeros.then(|| self.invalidator.drop_pages(node, offset));
         // A mapping that outlives its descriptor has no `close` to come.
         let is_last_word = is_mapped && self.handles.lock().was_flushed(handle);
-        // The kernel follows such a write with FSYNC only if the handle is not direct.
-        let is_synchronous = flags.0 & libc::O_DSYNC != 0;
         let call = async move {
             OptionFuture::from(dropped).await;
             match (is_synchronous, is_last_word) {
@@ -415,13 +414,7 @@ impl fuser::Filesystem for Operations {
                 (false, false) => file.wait_for_room().await,
             }
         };
-        let written = u32::try_from(data.len()).expect("a request's length is 32 bits");
-        self.dispatcher.run(request, call, move |result| match result {
-            // The bytes were taken, so a program that saw EINTR would append them twice.
-            Err(Errno::EINTR) if is_synchronous => reply.error(Errno::EIO),
-            Ok(()) | Err(Errno::EINTR) => reply.written(written),
-            Err(errno) => reply.error(errno),
-        });
+        self.dispatcher.run(request, call, answer);
     }
 
     /// It comes for every close of a writable handle, and so makes `close` durable.
@@ -436,11 +429,16 @@ impl fuser::Filesystem for Operations {
         self.handles.lock().mark_flushed(handle);
         let call =
             |file: Arc<File>| async move { file.flush().await.and(file.unlock_all(owner.0).await) };
-        self.on_file(request, handle, call, empty(reply));
+        self.on_file(request, handle, call, self.reviewed(handle, empty(reply)));
     }
 
     fn fsync(&self, request: &Request, _: INodeNo, handle: FileHandle, _: bool, reply: ReplyEmpty) {
-        self.on_file(request, handle, |file| async move { file.sync().await }, empty(reply));
+        self.on_file(
+            request,
+            handle,
+            |file| async move { file.sync().await },
+            self.reviewed(handle, empty(reply)),
+        );
     }
 
     fn fallocate(
@@ -459,7 +457,12 @@ impl fuser::Filesystem for Operations {
         }
         let (punch, keep_size) = (mode & zeroing != 0, mode & libc::FALLOC_FL_KEEP_SIZE != 0);
         let op = Allocate { offset, length, punch, keep_size, ..Allocate::default() };
-        self.on_file(request, handle, |file| async move { file.allocate(op).await }, empty(reply));
+        self.change_file(
+            request,
+            handle,
+            |file| async move { file.allocate(op).await },
+            empty(reply),
+        );
     }
 
     fn lseek(
@@ -502,7 +505,7 @@ impl fuser::Filesystem for Operations {
             Err(errno) => return reply.error(errno),
         };
         let call = |file: Arc<File>| async move { file.copy_from(&source, from, to, length).await };
-        self.on_file(request, target, call, |result| match result {
+        self.change_file(request, target, call, |result| match result {
             Ok(copied) => reply.written(copied.try_into().expect("no more than was asked")),
             Err(errno) => reply.error(errno),
         });
@@ -628,9 +631,12 @@ impl fuser::Filesystem for Operations {
         reply.ok();
     }
 
-    fn opendir(&self, _: &Request, node: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+    fn opendir(&self, request: &Request, node: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         match self.filesystem.hold(id(node)) {
-            Ok(held) => reply.opened(self.handles.lock().add_directory(held), FopenFlags::empty()),
+            Ok(held) => {
+                let handle = self.handles.lock().add_directory(Process::of(request), node.0, held);
+                reply.opened(handle, FopenFlags::empty());
+            }
             Err(error) => reply.error(errno(error)),
         }
     }

@@ -13,6 +13,7 @@ use sluicefs_client::{File, Inode, InodeId, Listing};
 
 use super::{Operations, id};
 use crate::attributes::file_attr;
+use crate::caller::Process;
 use crate::loans::Lender;
 
 /// Inode numbers are never reused.
@@ -105,11 +106,11 @@ impl Operations {
     ) -> impl FnOnce(Result<File, Errno>) + use<> {
         let (loans, thread, name) =
             (Arc::clone(&self.loans), request.pid(), name.as_bytes().to_vec());
-        let handles = Arc::clone(&self.handles);
+        let (handles, opener) = (Arc::clone(&self.handles), Process::of(request));
         move |result| match result {
             Ok(file) => {
                 let inode = file.attributes();
-                let (handle, flags) = handles.lock().add_file(file, flags);
+                let (handle, flags) = handles.lock().add_file(opener, file, flags);
                 let mut lender = loans.lender(thread);
                 let times = (lender.attributes(&inode), lender.name(id(parent), &name, &inode));
                 reply.created_with_ttls(

@@ -2,13 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use sluicefs_fabric::target::TargetOptions;
-use sluicefs_proto::id::DeviceId;
 use sluicefs_proto::message::Volume;
 use sluicefs_proto::nvme::{
     Completion, ConnectParameter, DISCOVERY_NQN, MAX_CONTROLLER_ID, Port, SHARD_SUBSYSTEM_NQN,
@@ -17,9 +14,10 @@ use sluicefs_proto::nvme::{
 use sluicefs_proto::ticket::TicketKey;
 use sluicefs_proto::volume::VOLUME_BLOCK_BYTES;
 
+use super::devices::Devices;
 use super::shared::{Controller, HostName};
+use crate::VolumeInfo;
 use crate::volume::{Export, Namespace};
-use crate::{DeviceUsage, VolumeInfo};
 
 /// What a host connects to.
 pub(super) enum Subsystem {
@@ -35,8 +33,7 @@ pub(crate) struct Catalog {
     pub queue: TargetOptions,
     pub stall_timeout: Duration,
     pub ports: Vec<Port>,
-    /// In the shard subsystem, namespace `n` is device `n - 1`.
-    pub devices: Vec<Gauge>,
+    pub devices: Devices,
     /// Locked only to connect and to disconnect.
     controllers: Mutex<Controllers>,
     /// Locked for those, and by each volume's admin queues once a tick.
@@ -55,49 +52,6 @@ struct Volumes {
 struct Controllers {
     by_id: BTreeMap<u16, Arc<Controller>>,
     last_id: u16,
-}
-
-/// A device's usage, which its reactor publishes for every other thread.
-pub(crate) struct Gauge {
-    id: DeviceId,
-    capacity_bytes: u64,
-    used_bytes: AtomicU64,
-    shards: AtomicU64,
-    failed: AtomicBool,
-}
-
-impl Gauge {
-    pub fn new(usage: DeviceUsage) -> Self {
-        Self {
-            id: usage.id,
-            capacity_bytes: usage.capacity_bytes,
-            used_bytes: usage.used_bytes.into(),
-            shards: usage.shards.into(),
-            failed: usage.failed.into(),
-        }
-    }
-
-    pub fn publish(&self, usage: DeviceUsage) {
-        self.used_bytes.store(usage.used_bytes, Relaxed);
-        self.shards.store(usage.shards, Relaxed);
-        if usage.failed {
-            self.mark_failed();
-        }
-    }
-
-    pub fn mark_failed(&self) {
-        self.failed.store(true, Relaxed);
-    }
-
-    pub fn read(&self) -> DeviceUsage {
-        DeviceUsage {
-            id: self.id,
-            capacity_bytes: self.capacity_bytes,
-            used_bytes: self.used_bytes.load(Relaxed),
-            shards: self.shards.load(Relaxed),
-            failed: self.failed.load(Relaxed),
-        }
-    }
 }
 
 impl Subsystem {
@@ -123,13 +77,8 @@ impl Subsystem {
 }
 
 impl Catalog {
-    pub fn new(
-        ticket_key: TicketKey,
-        stall_timeout: Duration,
-        ports: Vec<Port>,
-        devices: Vec<Gauge>,
-    ) -> Self {
-        let (queue, controllers, volumes) = Default::default();
+    pub fn new(ticket_key: TicketKey, stall_timeout: Duration, ports: Vec<Port>) -> Self {
+        let (queue, devices, controllers, volumes) = Default::default();
         Self { ticket_key, queue, stall_timeout, ports, devices, controllers, volumes }
     }
 
@@ -148,7 +97,7 @@ impl Catalog {
                 access,
                 backing: (*backing).into(),
             };
-            VolumeInfo { volume, device: self.devices[usize::from(*device)].id }
+            VolumeInfo { volume, device: self.devices.get(*device).id }
         };
         self.volumes.lock().by_nqn.values().map(describe).collect()
     }
@@ -195,11 +144,6 @@ impl Catalog {
             None if nqn == DISCOVERY_NQN => Ok(Subsystem::Discovery),
             None => Err(ConnectParameter::SubsystemNqn.refusal()),
         }
-    }
-
-    pub(super) fn device_index(&self, nsid: u32) -> Option<u16> {
-        let index = u16::try_from(nsid.checked_sub(1)?).ok()?;
-        (usize::from(index) < self.devices.len()).then_some(index)
     }
 
     /// Ids go round, so that one is reused as late as possible.

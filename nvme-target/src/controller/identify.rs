@@ -41,6 +41,10 @@ pub(super) fn structure(
         Identify::Namespace { nsid } => namespace(catalog, subsystem, nsid)?.0.as_bytes().to_vec(),
         Identify::ActiveNamespaces { after } => {
             let ids = (1..=namespace_count(catalog, subsystem)).filter(|&id| id > after);
+            let is_active = |&id: &u32| {
+                subsystem.namespace().is_some() || catalog.devices.of_namespace(id).is_some()
+            };
+            let ids = ids.filter(is_active);
             NamespaceList::new(ids).as_bytes().to_vec()
         }
         Identify::Descriptors { nsid } => {
@@ -63,16 +67,14 @@ fn exponent(power_of_two: usize) -> u8 {
 
 fn namespace_count(catalog: &Catalog, subsystem: &Subsystem) -> u32 {
     match subsystem {
-        Subsystem::Shards => {
-            u32::try_from(catalog.devices.len()).expect("a target has few devices")
-        }
+        Subsystem::Shards => catalog.devices.count().into(),
         Subsystem::Discovery => 0,
         Subsystem::Volume(_) => 1,
     }
 }
 
 fn describe(catalog: &Catalog, controller: &Controller, descriptors: u32) -> IdentifyController {
-    let first_device = catalog.devices.first().map(|device| device.read().id).unwrap_or_default();
+    let first_device = catalog.devices.present().next().map(|(_, it)| it.id).unwrap_or_default();
     let mut data = IdentifyController::new_zeroed();
     data.cntrltype = IO_CONTROLLER;
     let (nqn, model, serial, transfer_bytes) = match &controller.subsystem {
@@ -117,9 +119,9 @@ fn namespace(
     subsystem: &Subsystem,
     nsid: u32,
 ) -> Result<(IdentifyNamespace, [u8; 16]), Status> {
-    let (blocks, used_blocks, uuid) = match (subsystem, catalog.device_index(nsid)) {
+    let (blocks, used_blocks, uuid) = match (subsystem, catalog.devices.of_namespace(nsid)) {
         (Subsystem::Shards, Some(device)) => {
-            let usage = catalog.devices[usize::from(device)].read();
+            let usage = catalog.devices.get(device).read();
             let blocks = |bytes| bytes / BLOCK_BYTES as u64;
             (blocks(usage.capacity_bytes), blocks(usage.used_bytes), device_uuid(usage.id))
         }

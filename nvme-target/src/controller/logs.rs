@@ -78,7 +78,7 @@ fn health(catalog: &Catalog, namespace: &Namespace) -> Vec<u8> {
         bytes.div_ceil(HealthLog::DATA_UNIT_BYTES.into()).into()
     };
     let mut log = HealthLog::new_zeroed();
-    if catalog.devices[usize::from(namespace.device)].read().failed {
+    if catalog.devices.get(namespace.device).read().failed {
         log.critical_warning = HealthLog::DEGRADED;
     }
     log.available_spare = 100;

@@ -7,6 +7,7 @@
 mod admin;
 mod authentication;
 mod catalog;
+mod devices;
 mod identify;
 mod logs;
 mod shared;
@@ -18,14 +19,14 @@ use sluicefs_proto::nvme::{
     ADMIN_QUEUE_ENTRIES, BlockCommand, Completion, Connect, ConnectData, ConnectParameter,
     DYNAMIC_CONTROLLER_ID, FabricsCommand, ShardCommand, Sqe, Status, nvm_opcode,
 };
-use sluicefs_proto::shard::ShardId;
+use sluicefs_proto::shard::{ShardError, ShardId};
 use sluicefs_proto::ticket::Action;
 use zerocopy::FromBytes;
 
 use self::admin::AdminQueue;
 use self::authentication::Authentication;
+pub(crate) use self::catalog::Catalog;
 use self::catalog::Subsystem;
-pub(crate) use self::catalog::{Catalog, Gauge};
 use self::shared::{HostName, IoQueue};
 use crate::volume::{Namespace, Writes};
 
@@ -237,23 +238,29 @@ fn io_command(
     if let Some(namespace) = io.subsystem().namespace() {
         // A failed device may have lost writes, or given these blocks to another, and a volume has
         // no checksums that would tell.
-        if catalog.devices[usize::from(namespace.device)].read().failed {
+        if catalog.devices.get(namespace.device).read().failed {
             return Err(Status::INTERNAL_ERROR);
         }
         return namespace.admit(sqe, data).map(Decision::Block);
     }
     let command = ShardCommand::decode(sqe)?;
-    let device = catalog.device_index(sqe.nsid.get()).ok_or(Status::INVALID_NAMESPACE)?;
+    let device = catalog.devices.of_namespace(sqe.nsid.get()).ok_or(Status::INVALID_NAMESPACE)?;
     let action = match command {
         ShardCommand::Put { shard, .. } => Action::Put(shard),
         ShardCommand::Get { shard, .. } => Action::Get(shard),
         ShardCommand::Delete { .. } | ShardCommand::List { .. } => Action::Manage,
     };
     let is_reserved = command.shard().key() >= ShardId::RESERVED_KEYS;
-    if !io.tickets().iter().any(|ticket| ticket.allows(action, now_unix_ms)) {
+    let may = |action| io.tickets().iter().any(|ticket| ticket.allows(action, now_unix_ms));
+    if !may(action) {
         Err(Status::ACCESS_DENIED)
     } else if is_reserved && !matches!(command, ShardCommand::List { .. }) {
         Err(Status::INVALID_FIELD)
+    } else if let ShardCommand::Put { data_bytes, .. } = command
+        && !catalog.devices.get(device).has_room_for_clients(data_bytes)
+        && !may(Action::Manage)
+    {
+        Err(ShardError::NoSpace.into())
     } else {
         Ok(Decision::Shard(device, command))
     }

@@ -16,18 +16,14 @@ const NOW_MS: u64 = 1000;
 const OK: Decision = Decision::Complete(Completion::SUCCESS);
 
 fn catalog() -> Arc<Catalog> {
-    let gauge = |id| {
+    let catalog = Catalog::new(TicketKey::derive(b"key"), 5 * SECOND, vec![]);
+    for id in [71, 72].map(DeviceId) {
         let (capacity_bytes, used_bytes) = (40 << 12, 3 << 12);
-        Gauge::new(DeviceUsage {
-            id: DeviceId(id),
-            capacity_bytes,
-            used_bytes,
-            shards: 1,
-            failed: false,
-        })
-    };
-    let catalog =
-        Catalog::new(TicketKey::derive(b"key"), 5 * SECOND, vec![], vec![gauge(71), gauge(72)]);
+        catalog
+            .devices
+            .prepare(DeviceUsage { id, capacity_bytes, used_bytes, shards: 1, failed: false }, 0);
+        catalog.devices.reveal();
+    }
     catalog.open_volumes();
     Arc::new(catalog)
 }

@@ -5,7 +5,10 @@ use std::io;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::sync::Arc;
 
-use rustix::fs::{Advice, FallocateFlags, OFlags, fadvise, fcntl_getfl, fcntl_setfl, major, minor};
+use rustix::fs::{
+    Advice, FallocateFlags, OFlags, fadvise, fallocate, fcntl_getfl, fcntl_setfl, major, minor,
+};
+use rustix::io::Errno;
 
 use super::threads::{ThreadQueue, Workers};
 use super::uring::{self, UringQueue};
@@ -113,6 +116,16 @@ impl Device for FileDevice {
 
     fn blocks(&self) -> u64 {
         self.blocks
+    }
+
+    fn allocate(&self, blocks: u64) -> io::Result<()> {
+        if !self.file.metadata()?.is_file() {
+            return Ok(());
+        }
+        match fallocate(&self.file, FallocateFlags::KEEP_SIZE, 0, blocks * BLOCK_BYTES as u64) {
+            Err(Errno::OPNOTSUPP) => Ok(()),
+            result => Ok(result?),
+        }
     }
 
     fn queue(&self) -> io::Result<Box<dyn Queue>> {

@@ -2,6 +2,7 @@
 //! takes reads, writes, zeroings and flushes and gives them back, in any order, when polled.
 
 mod file;
+mod gone;
 mod memory;
 mod threads;
 mod uring;
@@ -15,6 +16,7 @@ use sluicefs_fabric::Buffer;
 use smallvec::SmallVec;
 
 pub use file::{FileDevice, FileIo};
+pub(crate) use gone::Gone;
 pub use memory::MemoryDevice;
 
 /// The unit of every offset and length that a device is given, and of the store's allocation.
@@ -34,6 +36,11 @@ pub trait Device: Send + Sync {
     /// Its health, if it is a drive that the system's own tools can't see.
     fn monitor(&self) -> Option<vfio::Monitor> {
         None
+    }
+
+    /// Makes sure that its first blocks can be written, if it is a sparse file on a disk that fills.
+    fn allocate(&self, _blocks: u64) -> io::Result<()> {
+        Ok(())
     }
 }
 

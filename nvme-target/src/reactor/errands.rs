@@ -8,6 +8,8 @@ use sluicefs_proto::shard::ShardError;
 
 use super::Tag;
 use super::mailbox::{Mailbox, Message, Post};
+use super::parts::Attachment;
+use crate::controller::Catalog;
 use crate::store::{Job, Reply, Store};
 
 /// In a tag: the job belongs to no connection.
@@ -19,18 +21,17 @@ const PATIENCE: Duration = Duration::from_millis(10);
 
 pub(crate) struct Errands {
     post: Post,
-    /// The reactor that has each device's store.
-    owners: Vec<u16>,
+    catalog: Arc<Catalog>,
     answers: Receiver<Result<Reply, ShardError>>,
 }
 
 impl Errands {
     pub fn new(
         mailboxes: Arc<[Mailbox]>,
-        owners: Vec<u16>,
+        catalog: Arc<Catalog>,
         answers: Receiver<Result<Reply, ShardError>>,
     ) -> Self {
-        Self { post: Post::new(mailboxes), owners, answers }
+        Self { post: Post::new(mailboxes), catalog, answers }
     }
 
     /// False once a reactor has stopped.
@@ -45,7 +46,7 @@ impl Errands {
         device: u16,
         jobs: impl IntoIterator<Item = Job>,
     ) -> Result<Reply, ShardError> {
-        let reactor = self.owners[usize::from(device)];
+        let reactor = self.catalog.devices.get(device).owner;
         let tag = Tag { reactor, connection: NO_CONNECTION, request: 0, device };
         let (mut jobs, mut running, mut outcome) =
             (jobs.into_iter().fuse(), 0, Ok(Reply::default()));
@@ -63,6 +64,16 @@ impl Errands {
         }
     }
 
+    /// Gives each reactor its hold on a new device, and waits until all have it.
+    pub fn attach(&mut self, holds: Vec<Attachment>) -> Result<(), ShardError> {
+        let (done, answers) = mpsc::channel();
+        let count = holds.len();
+        for (reactor, hold) in holds.into_iter().enumerate() {
+            self.post.send(reactor, Message::Attach(Box::new(hold), done.clone()));
+        }
+        (0..count).try_for_each(|_| wait(&mut self.post, &answers))
+    }
+
     /// What `look` finds in the device's store. Its reactor does nothing else meanwhile.
     pub fn inspect<T: Send + 'static>(
         &mut self,
@@ -72,7 +83,7 @@ impl Errands {
         let (found, answer) = mpsc::channel();
         let message =
             Message::Inspect(device, Box::new(move |store| drop(found.send(look(store)))));
-        self.post.send(self.owners[usize::from(device)].into(), message);
+        self.post.send(self.catalog.devices.get(device).owner.into(), message);
         wait(&mut self.post, &answer)
     }
 }

@@ -1,14 +1,15 @@
 //! How reactors reach each other.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize, fence};
+use std::sync::{Arc, mpsc};
 
 use crossbeam::queue::ArrayQueue;
 use mio::Waker;
 use sluicefs_fabric::transport::Incoming;
 
+use super::Attachment;
 use crate::store::{Job, Store};
 
 pub(super) const MAILBOX_MESSAGES: usize = 1024;
@@ -19,6 +20,8 @@ pub(super) enum Message {
     Connection(Incoming),
     /// For the owner of the device with this index.
     Inspect(u16, Box<dyn FnOnce(&Store) + Send>),
+    /// The next device, and where to say that it has been taken.
+    Attach(Box<Attachment>, mpsc::Sender<()>),
 }
 
 /// The part of a reactor that other threads touch.

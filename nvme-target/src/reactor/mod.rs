@@ -223,6 +223,14 @@ impl Reactor {
                         self.devices[usize::from(device)].store.as_ref().expect("it is the owner"),
                     );
                 }
+                Some(Message::Attach(device, done)) => {
+                    if let Err(error) = device.register(self.poller.registry()) {
+                        tracing::error!("a reactor can't wait on a new device: {error}");
+                        self.catalog.devices.get(self.catalog.devices.count()).mark_failed();
+                    }
+                    self.devices.push(*device);
+                    _ = done.send(());
+                }
                 None => break,
             }
             worked = true;
@@ -416,7 +424,10 @@ impl Reactor {
         let mut worked = false;
         while let Some(store) = &mut self.devices[index].store {
             let job = store.poll();
-            self.catalog.devices[index].publish(store.usage());
+            self.catalog
+                .devices
+                .get(index.try_into().expect("devices are few"))
+                .publish(store.usage());
             let Some(job) = job else { break };
             worked = true;
             self.route(job);
@@ -455,7 +466,10 @@ impl Reactor {
         if let Some(listener) = &mut self.listener {
             listener.ready = true;
         }
-        for device in &mut self.devices {
+        for (device, index) in self.devices.iter_mut().zip(0..) {
+            if self.catalog.devices.get(index).is_removed() {
+                device.let_go();
+            }
             if let (false, Some(store)) = (std::mem::take(&mut device.had_put), &mut device.store) {
                 store.settle();
             }

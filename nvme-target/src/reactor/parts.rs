@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 
 use mio::unix::SourceFd;
-use mio::{Interest, Waker};
+use mio::{Interest, Registry, Waker};
 
 use super::{LISTENER, Listener, Mailbox, WAKE};
 use crate::store::{Lane, Store};
@@ -25,6 +25,24 @@ pub(crate) struct Attachment {
 impl Attachment {
     pub fn new(lane: Lane, owner: u16, store: Option<Store>) -> Self {
         Self { lane, owner, store, had_put: false, lane_stirred: false, store_stirred: false }
+    }
+
+    pub(super) fn register(&self, registry: &Registry) -> io::Result<()> {
+        let store = self.store.as_ref().and_then(Store::readiness);
+        let mut sources = self.lane.readiness().into_iter().chain(store);
+        sources.try_for_each(|fd| {
+            registry.register(&mut SourceFd(&fd.as_raw_fd()), WAKE, Interest::READABLE)
+        })
+    }
+
+    /// Closes each queue to a removed device that has nothing under way. Jobs that are still on
+    /// their way then fail as they would on a dead drive.
+    pub(super) fn let_go(&mut self) {
+        self.lane.disconnect_if_idle();
+        if let Some(store) = &mut self.store {
+            store.disconnect_if_idle();
+            self.store_stirred |= !store.is_idle();
+        }
     }
 
     /// Whether it has work that would not wake a sleeper.
@@ -60,11 +78,7 @@ impl Parts {
     }
 
     pub fn attach(&mut self, device: Attachment) -> io::Result<()> {
-        let store = device.store.as_ref().and_then(Store::readiness);
-        for fd in device.lane.readiness().into_iter().chain(store) {
-            let source = &mut SourceFd(&fd.as_raw_fd());
-            self.poller.registry().register(source, WAKE, Interest::READABLE)?;
-        }
+        device.register(self.poller.registry())?;
         self.devices.push(device);
         Ok(())
     }

@@ -78,6 +78,10 @@ impl Journal {
         &self.superblock
     }
 
+    pub fn disconnect(&mut self) {
+        self.queue = Box::new(device::Gone::default());
+    }
+
     pub fn readiness(&self) -> Option<BorrowedFd<'_>> {
         self.queue.readiness()
     }

@@ -14,7 +14,7 @@ use sluicefs_proto::shard::{ShardError, ShardId};
 use super::job::{Comparison, Job, Reply, Step};
 use super::own_buffer;
 use super::shard::stored_bytes;
-use crate::device::{BLOCK_BYTES, Device, Io, IoKind, Queue, Span, Spans};
+use crate::device::{BLOCK_BYTES, Device, Gone, Io, IoKind, Queue, Span, Spans};
 
 /// Zeros that a device must be sent are written this many blocks at a time.
 const ZERO_BLOCKS: usize = 256;
@@ -91,6 +91,12 @@ impl Lane {
 
     pub fn readiness(&self) -> Option<BorrowedFd<'_>> {
         self.queue.readiness()
+    }
+
+    pub fn disconnect_if_idle(&mut self) {
+        if self.is_idle() {
+            self.queue = Box::new(Gone::default());
+        }
     }
 
     pub fn is_idle(&self) -> bool {

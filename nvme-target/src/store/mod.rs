@@ -150,6 +150,14 @@ impl Store {
         self.ready.is_empty() && (self.failed || self.journal.is_idle())
     }
 
+    /// Lets go of the device, and serves nothing more.
+    pub fn disconnect_if_idle(&mut self) {
+        if self.is_idle() {
+            self.failed = true;
+            self.journal.disconnect();
+        }
+    }
+
     /// Commits once more if the last commit holds a put. A restart then knows that the put was
     /// durable, and keeps it even if it has rotted. Call it when puts have paused.
     pub fn settle(&mut self) {
@@ -408,8 +416,8 @@ impl Store {
     fn fail(&mut self, error: &io::Error) {
         if !std::mem::replace(&mut self.failed, true) {
             tracing::error!(
-                "{} failed a write or flush ({error}) and now serves only gets; check or replace \
-                 the drive, then restart the node",
+                "{} failed a write or flush ({error}) and now serves only gets; replace the \
+                 drive, or check it and restart the node",
                 self.name
             );
         }

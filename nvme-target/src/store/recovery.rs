@@ -86,6 +86,8 @@ impl Store {
     ) -> Result<Self, Error> {
         assert!(geometry.is_sound(), "the device is too small");
         let failed = Error::io(device.name(), "format");
+        // A journal that can't be written fails the device, and then nothing can be deleted.
+        device.allocate(geometry.data().start).map_err(&failed)?;
         let superblock =
             Superblock { device: id, cluster, geometry, run: 1, replay_from: 0, durable_until: 0 };
         let journal =

@@ -27,7 +27,7 @@ const RELEASE_POLL: Duration = Duration::from_millis(5);
 
 pub(crate) struct Manager {
     catalog: Arc<Catalog>,
-    errands: Errands,
+    pub errands: Errands,
 }
 
 type Outcome<T> = Result<T, ShardError>;
@@ -36,21 +36,24 @@ impl Manager {
     /// Exports the volumes that the devices hold, and frees what a crash left half made.
     pub fn start(catalog: Arc<Catalog>, errands: Errands) -> Self {
         let mut manager = Self { catalog, errands };
-        for device in manager.devices() {
-            if let Err(error) = manager.load(device) {
-                let id = manager.device_id(device);
-                tracing::error!("can't go through the volumes on device {id}: {error}");
-            }
-        }
+        manager.devices().into_iter().for_each(|device| manager.adopt(device));
         manager.catalog.open_volumes();
         manager
+    }
+
+    /// The same for one device.
+    pub fn adopt(&mut self, device: u16) {
+        if let Err(error) = self.load(device) {
+            let id = self.device_id(device);
+            tracing::error!("can't go through the volumes on device {id}: {error}");
+        }
     }
 
     /// Makes the volume on `device`, or gives the one there with its id the new access.
     pub fn put(&mut self, device: DeviceId, volume: &Volume) -> Result<(), Error> {
         volume.check().map_err(Error::Config)?;
         let refuse = |problem: String| Err(Error::Config(problem));
-        let Some(index) = self.devices().find(|&index| self.device_id(index) == device) else {
+        let Some((index, _)) = self.catalog.devices.find(device) else {
             return refuse(format!("this target has no device {device}"));
         };
         let (name, served) = (&volume.name, self.catalog.volumes());
@@ -88,16 +91,16 @@ impl Manager {
                 std::thread::sleep(RELEASE_POLL);
             }
         }
-        let freed = self.devices().try_for_each(|device| self.free(device, id));
+        let freed = self.devices().into_iter().try_for_each(|device| self.free(device, id));
         freed.map_err(|cause| Error::Volume { name, cause })
     }
 
-    fn devices(&self) -> std::ops::Range<u16> {
-        0..self.catalog.devices.len().try_into().expect("a target has few devices")
+    fn devices(&self) -> Vec<u16> {
+        self.catalog.devices.present().map(|(index, _)| index).collect()
     }
 
     fn device_id(&self, device: u16) -> DeviceId {
-        self.catalog.devices[usize::from(device)].read().id
+        self.catalog.devices.get(device).id
     }
 
     fn load(&mut self, device: u16) -> Outcome<()> {
@@ -150,7 +153,7 @@ impl Manager {
     }
 
     fn free_blocks(&self, device: u16) -> u64 {
-        let usage = self.catalog.devices[usize::from(device)].read();
+        let usage = self.catalog.devices.get(device).read();
         (usage.capacity_bytes - usage.used_bytes) / BLOCK_BYTES as u64
     }
 

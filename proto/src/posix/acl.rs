@@ -153,7 +153,7 @@ mod tests {
     }
 
     fn caller(uid: u32, gid: u32) -> Caller {
-        Caller { uid, gid, groups: Vec::new() }
+        Caller { uid, gid, groups: Vec::new(), request: 0 }
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Turns everything that inputs have made possible into outputs.
 
-use raft::eraftpb::{Message, MessageType};
+use raft::eraftpb::{EntryType, Message, MessageType};
 use sluicefs_proto::id::NodeId;
 use tracing::info;
 
@@ -21,12 +21,16 @@ impl Replica {
             if self.can_begin_round() {
                 self.raft.read_index(self.requests.begin_round());
             }
+            if self.raft.has_ready() {
+                self.handle_ready(out)?;
+                continue;
+            }
+            // A change of members can send messages, and commit more.
+            self.apply_committed(out)?;
             if !self.raft.has_ready() {
                 break;
             }
-            self.handle_ready(out)?;
         }
-        self.apply_committed(out)?;
         self.requests.report(self.applied_index(), out);
         self.checkpoint_and_trim(out);
         self.send_pieces(out);
@@ -137,6 +141,9 @@ impl Replica {
                     && let Some(token) = self.requests.take_applied(entry.index)
                 {
                     out.push(Output::Applied { token, reply });
+                }
+                if entry.entry_type == EntryType::EntryConfChange {
+                    self.adopt_members();
                 }
                 self.begin_checkpoint_if_due(out);
                 if self.state.is_full() {

@@ -37,6 +37,11 @@ impl ElectionTimer {
         self.grace_ticks = 0;
     }
 
+    /// Lets every other voter stand first.
+    pub fn hold_back(&mut self) {
+        self.timeout_ticks = 4 * self.election_ticks;
+    }
+
     pub fn tick(&mut self, term: u64, has_leader: bool, is_writing: bool) {
         if self.term != term {
             self.term = term;

@@ -2,6 +2,7 @@
 
 mod drive;
 mod election;
+mod membership;
 mod recovery;
 mod requests;
 mod transfers;
@@ -15,6 +16,8 @@ use sluicefs_proto::id::NodeId;
 use tracing::{debug, warn};
 
 use self::election::ElectionTimer;
+use self::recovery::Start;
+pub use self::recovery::stored_members;
 use self::requests::Requests;
 use self::transfers::Laggard;
 use crate::log::queue::WriteQueue;
@@ -66,12 +69,33 @@ impl Replica {
     pub fn open(
         config: ReplicaConfig,
         log: Arc<dyn Log>,
-        mut state: Box<dyn StateFiles>,
+        state: Box<dyn StateFiles>,
         apply: Apply,
         founders: Option<Members>,
     ) -> Result<Self> {
+        Self::start(config, log, state, apply, founders.map_or(Start::Refuse, Start::Found))
+    }
+
+    /// The same for a node that was no founder. With empty storage it knows no members, and waits
+    /// for a leader that has [added](Self::steer) it. Its id must never have had other storage.
+    pub fn join(
+        config: ReplicaConfig,
+        log: Arc<dyn Log>,
+        state: Box<dyn StateFiles>,
+        apply: Apply,
+    ) -> Result<Self> {
+        Self::start(config, log, state, apply, Start::Join)
+    }
+
+    fn start(
+        config: ReplicaConfig,
+        log: Arc<dyn Log>,
+        mut state: Box<dyn StateFiles>,
+        apply: Apply,
+        start: Start,
+    ) -> Result<Self> {
         config.validate()?;
-        let (window, applied) = recovery::recover(&config, &log, &mut *state, founders)?;
+        let (window, applied) = recovery::recover(&config, &log, &mut *state, start)?;
         let term = window.head().term;
         let settings = raft::Config {
             id: config.node.0,
@@ -144,8 +168,8 @@ impl Replica {
         }
     }
 
-    /// Takes a message from another replica. One that is damaged, misaddressed or not from a
-    /// member is dropped.
+    /// Takes a message from another replica. One that is damaged or misaddressed is dropped.
+    /// The sender may be a member that this replica has yet to hear of.
     pub fn handle_message(&mut self, from: NodeId, message: &[u8]) -> Result<()> {
         self.guarded(|replica| replica.receive(from, message))
     }
@@ -153,7 +177,7 @@ impl Replica {
     fn receive(&mut self, from: NodeId, message: &[u8]) -> Result<()> {
         self.note_leadership();
         let received = wire::receive(&self.config, from, message)
-            .filter(|_| self.state.header().members.contains(from));
+            .filter(|_| !self.config.written_off.contains(&from));
         match received {
             Some((term, Body::Step(step))) => step
                 .into_message(from, self.config.node, term)
@@ -270,7 +294,7 @@ impl Replica {
 
     /// The members as of that entry, each list ascending.
     pub fn members(&self) -> Members {
-        self.state.header().members.members()
+        self.state.header().members.without(&self.config.written_off).members()
     }
 
     /// The applied index, and a digest of all rows that is equal on replicas with equal rows.

@@ -3,17 +3,24 @@
 use std::sync::Arc;
 
 use crate::log::Head;
-use crate::log::window::Window;
+use crate::log::window::{BATCH_BYTES, Window};
 use crate::members::Roster;
 use crate::state::State;
 use crate::state::table::{Header, TableWriter};
 use crate::{Error, Log, LogWrite, Members, ReplicaConfig, Result, StateFiles, frame};
 
+/// What to do with empty storage.
+pub(super) enum Start {
+    Refuse,
+    Found(Members),
+    Join,
+}
+
 pub(super) fn recover(
     config: &ReplicaConfig,
     log: &Arc<dyn Log>,
     files: &mut dyn StateFiles,
-    founders: Option<Members>,
+    start: Start,
 ) -> Result<(Window, State)> {
     let group = config.group;
     files.discard_staged()?;
@@ -22,7 +29,7 @@ pub(super) fn recover(
         None if files.open()?.is_some() => {
             return Err(Error::Corrupt(format!("group {group} has a state file but no log")));
         }
-        None => begin_founding(config, &**log, &founders.ok_or(Error::Empty)?)?,
+        None => begin_founding(config, &**log, start)?,
     };
     if (head.group, head.node) != (group.0, config.node.0) {
         return Err(Error::Invalid(format!(
@@ -38,22 +45,46 @@ pub(super) fn recover(
             .ok_or_else(|| Error::Corrupt(format!("group {group} has a log but no state file")))?,
     };
     let state = State::open(config, database)?;
-    let mut window = Window::load(Arc::clone(log), head, state.header().members.conf_state())?;
+    let members = state.header().members.without(&config.written_off).conf_state();
+    let mut window = Window::load(Arc::clone(log), head, members)?;
     reconcile(&mut window, state.header(), &**log)?;
     Ok((window, state))
 }
 
+/// A stopped replica's members, as of the last entry that it knows to be committed.
+pub fn stored_members(
+    config: &ReplicaConfig,
+    log: Arc<dyn Log>,
+    mut files: Box<dyn StateFiles>,
+) -> Result<Members> {
+    let (window, state) = recover(config, &log, &mut *files, Start::Refuse)?;
+    let (mut members, mut next) = (state.header().members.clone(), state.header().index + 1);
+    while next <= window.head().commit {
+        for entry in window.read(next, window.head().commit + 1, BATCH_BYTES)? {
+            members = Roster::of_entry(&entry).unwrap_or(members);
+            next = entry.index + 1;
+        }
+    }
+    Ok(members.without(&config.written_off).members())
+}
+
 /// The log comes first and names the founders, so a crash at any later step is finished by the
 /// next open, and a state file with no log is always a loss.
-fn begin_founding(config: &ReplicaConfig, log: &dyn Log, founders: &Members) -> Result<Head> {
+fn begin_founding(config: &ReplicaConfig, log: &dyn Log, start: Start) -> Result<Head> {
     let (group, node) = (config.group, config.node);
-    let roster = Roster::new(founders);
-    if !roster.is_valid_for(node) {
-        return Err(Error::Invalid(format!(
-            "group {group} can't be founded by {founders:?}; name a voter, node {node}, no node \
-             twice and no node 0"
-        )));
-    }
+    let roster = match start {
+        Start::Refuse => return Err(Error::Empty),
+        Start::Join => Roster::default(),
+        Start::Found(founders) if Roster::new(&founders).is_valid_for(node) => {
+            Roster::new(&founders)
+        }
+        Start::Found(founders) => {
+            return Err(Error::Invalid(format!(
+                "group {group} can't be founded by {founders:?}; name a voter, node {node}, no \
+                 node twice and no node 0"
+            )));
+        }
+    };
     let head = Head { group: group.0, node: node.0, founders: Some(roster), ..Head::default() };
     write_head(log, &head, None)?;
     Ok(head)

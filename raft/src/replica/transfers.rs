@@ -163,7 +163,7 @@ impl Replica {
         };
         let metadata = message.mut_snapshot().mut_metadata();
         (metadata.index, metadata.term) = (header.index, header.term);
-        metadata.set_conf_state(header.members.conf_state());
+        metadata.set_conf_state(header.members.without(&self.config.written_off).conf_state());
         self.raft.step(message).expect("a follower takes its leader's snapshot message");
     }
 

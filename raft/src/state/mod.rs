@@ -9,12 +9,14 @@ mod view;
 
 use std::sync::Arc;
 
+use raft::eraftpb::EntryType;
 use redb::Database;
 
 pub(crate) use self::checkpoint::Checkpoint;
 use self::checkpoint::Schedule;
 use self::table::{Header, Table};
 pub(crate) use self::view::View;
+use crate::members::Roster;
 use crate::{Apply, Error, LogEntry, ReplicaConfig, Result};
 
 /// The context of an entry that holds a command: its format version. A new leader's first entry
@@ -55,9 +57,10 @@ pub(crate) struct State {
 impl State {
     pub fn open(config: &ReplicaConfig, database: Database) -> Result<Self> {
         let (table, header) = Table::open(&database)?;
-        if header.group != config.group.0 || !header.members.is_valid_for(config.node) {
+        let is_joining = header.members == Roster::default();
+        if header.group != config.group.0 || !(header.members.is_valid() || is_joining) {
             return Err(Error::Corrupt(format!(
-                "the state file of group {} belongs to another group or node",
+                "the state file of group {} belongs to another group",
                 config.group
             )));
         }
@@ -87,10 +90,14 @@ impl State {
     /// Applies the next entry, and returns the reply if it is a command.
     pub fn apply(&mut self, entry: &LogEntry, apply: Apply) -> Result<Option<Vec<u8>>> {
         assert_eq!(entry.index, self.header.index + 1, "entries are applied in order");
-        let is_normal = entry.entry_type == raft::eraftpb::EntryType::EntryNormal;
+        let is_normal = entry.entry_type == EntryType::EntryNormal;
         let reply = match &*entry.context {
             COMMAND_CONTEXT if is_normal => Some(apply(&mut self.view, entry.index, &entry.data)?),
             [] if is_normal && entry.data.is_empty() => None,
+            _ if let Some(roster) = Roster::of_entry(entry) => {
+                self.header.members = roster;
+                None
+            }
             _ => {
                 let (index, group) = (entry.index, self.config.group);
                 return Err(Error::NewerFormat(format!("entry {index} of group {group}")));

@@ -100,7 +100,8 @@ fn a_member_founded_again_on_wiped_storage_stops_when_it_hears_the_leader() {
 }
 
 fn found(group: u64, node: NodeId, voters: Vec<NodeId>) -> Replica {
-    let (config, disk) = (ReplicaConfig::new(GroupId(group), node, 0), Disk::default());
+    let (mut config, disk) = (ReplicaConfig::new(GroupId(group), node, 0), Disk::default());
+    config.written_off.extend((node == id(0)).then_some(id(5)));
     let founders = Members { voters, learners: Vec::new() };
     Replica::open(config, disk.log(), disk.state(), machine::apply, Some(founders)).unwrap()
 }
@@ -114,7 +115,7 @@ fn message_to(node: NodeId, out: Vec<Output>) -> Vec<u8> {
 }
 
 #[test]
-fn damaged_misaddressed_and_strangers_messages_are_dropped() {
+fn damaged_misaddressed_and_written_off_nodes_messages_are_dropped() {
     let request = |group, from, to| {
         let (mut sender, mut out) = (found(group, id(from), vec![id(from), id(to)]), Vec::new());
         sender.campaign();
@@ -137,7 +138,8 @@ fn damaged_misaddressed_and_strangers_messages_are_dropped() {
     assert!(!answers(2, &good), "from another sender");
     assert!(!answers(1, &request(8, 1, 0)), "for another group");
     assert!(!answers(1, &request(7, 1, 2)), "for another node");
-    assert!(!answers(5, &request(7, 5, 0)), "from a stranger");
+    assert!(!answers(5, &request(7, 5, 0)), "from a node that was written off");
+    assert!(answers(6, &request(7, 6, 0)), "from one that may have joined since");
     assert!(answers(1, &good));
 }
 

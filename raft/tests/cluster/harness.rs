@@ -73,7 +73,31 @@ pub fn tiny(config: &mut ReplicaConfig) {
     config.snapshot_timeout_ticks = 30;
 }
 
+impl Node {
+    fn new(config: ReplicaConfig) -> Self {
+        Self {
+            config,
+            disk: Disk::default(),
+            replica: None,
+            is_isolated: false,
+            disk_busy_until: 0,
+            writes: Vec::new(),
+            power_cuts: 0,
+            requests: BTreeMap::new(),
+        }
+    }
+}
+
 impl Cluster {
+    /// Starts a node that is no member yet.
+    pub fn add_node(&mut self) -> usize {
+        let node = self.nodes.len();
+        self.nodes
+            .push(Node::new(ReplicaConfig { node: id(node), ..self.nodes[0].config.clone() }));
+        self.start(node);
+        node
+    }
+
     pub fn new(seed: u64, voters: usize, tune: impl Fn(&mut ReplicaConfig)) -> Self {
         Self::with_learners(seed, voters, 0, tune)
     }
@@ -87,16 +111,7 @@ impl Cluster {
         let nodes = (0..voters + learners).map(|node| {
             let mut config = ReplicaConfig::new(GroupId(7), id(node), seed);
             tune(&mut config);
-            Node {
-                config,
-                disk: Disk::default(),
-                replica: None,
-                is_isolated: false,
-                disk_busy_until: 0,
-                writes: Vec::new(),
-                power_cuts: 0,
-                requests: BTreeMap::new(),
-            }
+            Node::new(config)
         });
         let mut cluster = Self {
             nodes: nodes.collect(),
@@ -126,7 +141,13 @@ impl Cluster {
             return;
         };
         let founders = (disk.installs() == 0).then(|| self.members.clone());
-        match Replica::open(config.clone(), disk.log(), disk.state(), machine::apply, founders) {
+        let (config, log, state) = (config.clone(), disk.log(), disk.state());
+        let opened = if node < self.members.voters.len() + self.members.learners.len() {
+            Replica::open(config, log, state, machine::apply, founders)
+        } else {
+            Replica::join(config, log, state, machine::apply)
+        };
+        match opened {
             Ok(opened) => *replica = Some(opened),
             Err(error) => self.handle_error(node, &error),
         }

@@ -9,6 +9,7 @@ mod elections;
 mod harness;
 #[path = "../machine/mod.rs"]
 mod machine;
+mod membership;
 mod requests;
 mod single;
 mod snapshots;

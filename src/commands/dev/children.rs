@@ -100,7 +100,8 @@ impl Drop for Children {
         stop(self.command.iter_mut(), COMMAND_STOP_TIMEOUT);
         stop(self.mounts.iter_mut().map(|child| &mut child.process), STOP_TIMEOUT);
         for path in self.mounts.iter().filter_map(|child| child.mount.as_ref()) {
-            if sluicefs_mount::is_dead(path)
+            // A server whose supervisor was killed ends when its mount does.
+            if (sluicefs_mount::is_dead(path) || sluicefs_mount::is_mounted(path))
                 && let Err(error) = sluicefs_mount::detach(path)
             {
                 notice(format_args!("can't unmount {}: {error}", path.display()));

@@ -8,20 +8,22 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use sluicefs_meta::admin_token;
+use sluicefs_meta::{Credentials, admin_token};
 use sluicefs_proto::message::Protection;
 use sluicefs_target::MIN_DEVICE_BYTES;
 
 use super::certificates::Authority;
 use crate::commands::node;
 use crate::config::{
-    self, Address, ClientConfig, ClusterId, Interval, NodeConfig, Size, TransportMode,
+    self, Address, CREDENTIAL_FILES, ClientConfig, ClusterId, Interval, NodeConfig, Size,
+    TransportMode,
 };
 use crate::process::{claim_pid_file, lock_pid_file};
 
 const NODES: u8 = 3;
 const DEVICE_SIZE: Size = Size(8 << 30);
-const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
+/// Before a silent node's data is rebuilt, before compaction, and between sweeps.
+const WAIT: Interval = Interval(Duration::from_secs(10));
 /// Below the ports that Linux gives to outgoing connections, so a stopped node's stay free.
 const PORTS: Range<u32> = 10_000..32_000;
 const PORT_TRIES: usize = 1000;
@@ -46,7 +48,7 @@ fn own_address(text: &str) -> Result<IpAddr, &'static str> {
 
 pub struct Folder {
     path: PathBuf,
-    nodes: u64,
+    nodes: Vec<u64>,
     _lock: File,
 }
 
@@ -59,7 +61,7 @@ impl Folder {
         protection: Option<Protection>,
         network: &Network,
     ) -> Result<Self> {
-        let is_new = !node_path(path, 1).exists() || path.join(UNFINISHED).exists();
+        let is_new = node_ids(path).is_empty() || path.join(UNFINISHED).exists();
         if is_new {
             check_new(path, nodes.unwrap_or(NODES), size.unwrap_or(DEVICE_SIZE), protection)?;
         }
@@ -67,14 +69,14 @@ impl Folder {
         let path = path.canonicalize()?;
         let _lock = claim_pid_file(&path.join("dev.pid"))?;
         // Another `dev` may have made it while this one waited for the lock.
-        if !node_path(&path, 1).exists() || path.join(UNFINISHED).exists() {
+        if node_ids(&path).is_empty() || path.join(UNFINISHED).exists() {
             create(&path, nodes.unwrap_or(NODES).into(), size.unwrap_or(DEVICE_SIZE))?;
         }
 
-        let first = NodeConfig::load(&node_path(&path, 1))?;
-        let folder = Self { path, nodes: first.nodes.len() as u64, _lock };
-        let (shown, count) = (folder.path.display(), folder.nodes);
-        if nodes.is_some_and(|asked| u64::from(asked) != count) {
+        let folder = Self { nodes: node_ids(&path), path, _lock };
+        let first = NodeConfig::load(&node_path(&folder.path, folder.nodes[0]))?;
+        let (shown, count) = (folder.path.display(), folder.nodes.len());
+        if nodes.is_some_and(|asked| usize::from(asked) != count) {
             bail!(
                 "the cluster in {shown} has {count} nodes; leave out --nodes, or choose another --dir"
             );
@@ -101,7 +103,7 @@ impl Folder {
     }
 
     pub fn node_paths(&self) -> impl Iterator<Item = (u64, PathBuf)> {
-        (1..=self.nodes).map(|id| (id, node_path(&self.path, id)))
+        self.nodes.iter().map(|&id| (id, node_path(&self.path, id)))
     }
 
     pub fn is_hidden_by(&self, mount: &Path) -> bool {
@@ -115,16 +117,20 @@ impl Folder {
         for config in &configs {
             config.pid_file.as_ref().map(|path| lock_pid_file(&config.path(path))).transpose()?;
         }
-        let controls = configs[0].nodes.clone();
+        let own = |config: &NodeConfig| (config.id, config.nodes[&config.id]);
+        let controls: BTreeMap<u64, Address> = configs.iter().map(own).collect();
         let is_free = |address: &Address| TcpListener::bind(address.0).is_ok();
         let ips_of = |config: &NodeConfig| config.fabrics().map(|it| it.0.ip()).collect::<Vec<_>>();
         let ips =
             if network.fabrics.is_empty() { ips_of(&configs[0]) } else { network.fabrics.clone() };
         let usable = |config: &NodeConfig| {
-            config.nodes == controls && ips_of(config) == ips && config.fabrics().all(is_free)
+            let agrees = |(id, address)| controls.get(id).is_none_or(|own| own == address);
+            config.nodes.iter().all(agrees)
+                && ips_of(config) == ips
+                && config.fabrics().all(is_free)
         };
         if !controls.values().all(is_free) || !configs.iter().all(usable) {
-            let (controls, fabrics) = free_addresses(self.nodes, &ips)?;
+            let (controls, fabrics) = free_addresses(&self.nodes, &ips)?;
             for (config, fabrics) in configs.iter_mut().zip(fabrics.chunks(ips.len())) {
                 (config.nodes, config.fabric, config.more_fabrics) =
                     (controls.clone(), fabrics[0], fabrics[1..].to_vec());
@@ -136,7 +142,7 @@ impl Folder {
             config::save(&node_path(&self.path, config.id), config)?;
         }
 
-        let nodes: Vec<Address> = configs[0].nodes.values().copied().collect();
+        let nodes: Vec<Address> = configs.iter().map(|config| own(config).1).collect();
         let client = if self.client_path().exists() {
             match self.client()? {
                 client if client.nodes == nodes && network.transport.is_none() => return Ok(()),
@@ -155,13 +161,27 @@ fn node_path(folder: &Path, id: u64) -> PathBuf {
     folder.join(format!("node{id}/node.toml"))
 }
 
+/// The nodes that have a folder there, and have not been removed from the cluster.
+fn node_ids(folder: &Path) -> Vec<u64> {
+    let names = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let mut ids: Vec<u64> =
+        names.filter_map(|name| name.to_str()?.strip_prefix("node")?.parse().ok()).collect();
+    ids.retain(|&id| {
+        let config = node_path(folder, id);
+        config.exists() && !config.with_file_name("metadata").join(node::REMOVED).exists()
+    });
+    ids.sort_unstable();
+    ids.dedup();
+    ids
+}
+
 /// Refuses before anything is written.
 fn check_new(path: &Path, nodes: u8, size: Size, protection: Option<Protection>) -> Result<()> {
     let least = Size(MIN_DEVICE_BYTES);
     ensure!(size.0 >= least.0, "--size {size} is too small; give at least {least}");
     if let Some(asked) = protection.filter(|asked| asked.total_shards > nodes.into()) {
         bail!(
-            "--protection {asked} needs {} nodes; raise --nodes or choose fewer copies",
+            "--protection {asked} needs {} nodes; raise --nodes or choose a narrower one",
             asked.total_shards
         );
     }
@@ -179,10 +199,10 @@ fn check_new(path: &Path, nodes: u8, size: Size, protection: Option<Protection>)
 fn create(folder: &Path, nodes: u64, size: Size) -> Result<()> {
     config::write_private(&folder.join(UNFINISHED), "")?;
     let random = || anyhow::Ok(u128::from(getrandom::u64()?) << 64 | u128::from(getrandom::u64()?));
-    let (cluster, secret) =
-        (ClusterId(random()?), format!("{:032x}{:032x}\n", random()?, random()?));
+    let (cluster, secret) = (ClusterId(random()?), format!("{:032x}{:032x}", random()?, random()?));
     let authority = Authority::new()?;
-    let (controls, fabrics) = free_addresses(nodes, &[Ipv4Addr::LOCALHOST.into()])?;
+    let (controls, fabrics) =
+        free_addresses(&Vec::from_iter(1..=nodes), &[Ipv4Addr::LOCALHOST.into()])?;
     for (id, fabric) in (1..).zip(fabrics) {
         let home = folder.join(format!("node{id}"));
         // No node of an unfinished cluster has ever run, so what an earlier try left holds no data.
@@ -190,6 +210,7 @@ fn create(folder: &Path, nodes: u64, size: Size) -> Result<()> {
             fs::remove_dir_all(&home)?;
         }
         fs::create_dir(&home)?;
+        let [ca, certificate, key, secret_file] = CREDENTIAL_FILES.map(PathBuf::from);
         let config = NodeConfig {
             id,
             cluster,
@@ -200,10 +221,11 @@ fn create(folder: &Path, nodes: u64, size: Size) -> Result<()> {
             metadata: "metadata".into(),
             devices: vec!["device0".into()],
             device_size: Some(size),
-            ca: "ca.pem".into(),
-            certificate: "node.pem".into(),
-            key: "node.key".into(),
-            secret: "cluster.secret".into(),
+            rack: None,
+            ca,
+            certificate,
+            key,
+            secret: secret_file,
             pid_file: Some("pid".into()),
             reactors: None,
             cores: None,
@@ -211,16 +233,19 @@ fn create(folder: &Path, nodes: u64, size: Size) -> Result<()> {
             buffer_memory: None,
             max_connections: None,
             metadata_cache: None,
-            sweep_interval: Some(Interval(SWEEP_INTERVAL)),
+            metadata_reserve: None,
+            repair_after: Some(WAIT),
+            repair_rate: None,
+            scrub_interval: None,
+            scrub_rate: None,
+            compact_after: Some(WAIT),
+            collect_interval: None,
+            sweep_interval: Some(WAIT),
             nodes: controls.clone(),
-            folder: home,
+            file: node_path(folder, id),
         };
-        let identity = authority.issue(id)?;
-        config::write_private(&config.path(&config.ca), &authority.certificate())?;
-        config::write_private(&config.path(&config.certificate), &identity.certificate)?;
-        config::write_private(&config.path(&config.key), &identity.key)?;
-        config::write_private(&config.path(&config.secret), &secret)?;
-        config::save(&node_path(folder, id), &config)?;
+        let (ca, identity) = (authority.certificate(), authority.issue(id)?);
+        config.save_with(&Credentials { ca, identity, secret: secret.clone().into() })?;
         node::bootstrap(&config, false)?;
     }
     fs::remove_file(folder.join(UNFINISHED))?;
@@ -228,7 +253,7 @@ fn create(folder: &Path, nodes: u64, size: Size) -> Result<()> {
 }
 
 /// A control address for each node, and for each in turn a fabric address on each of `ips`.
-fn free_addresses(nodes: u64, ips: &[IpAddr]) -> Result<(BTreeMap<u64, Address>, Vec<Address>)> {
+fn free_addresses(nodes: &[u64], ips: &[IpAddr]) -> Result<(BTreeMap<u64, Address>, Vec<Address>)> {
     let mut held = Vec::new();
     let mut take = |ip: IpAddr| {
         for _ in 0..PORT_TRIES {
@@ -241,7 +266,9 @@ fn free_addresses(nodes: u64, ips: &[IpAddr]) -> Result<(BTreeMap<u64, Address>,
         }
         bail!("no port on {ip} is free; check that its interface is up")
     };
-    let controls =
-        (1..=nodes).map(|id| Ok((id, take(Ipv4Addr::LOCALHOST.into())?))).collect::<Result<_>>()?;
-    Ok((controls, (1..=nodes).flat_map(|_| ips.iter().copied()).map(take).collect::<Result<_>>()?))
+    let controls = nodes
+        .iter()
+        .map(|&id| Ok((id, take(Ipv4Addr::LOCALHOST.into())?)))
+        .collect::<Result<_>>()?;
+    Ok((controls, nodes.iter().flat_map(|_| ips.iter().copied()).map(take).collect::<Result<_>>()?))
 }

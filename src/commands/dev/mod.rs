@@ -44,7 +44,7 @@ pub struct Args {
     /// The size of each node's device, a sparse file [default: 8GiB]
     #[arg(long)]
     size: Option<Size>,
-    /// Copies of the data: 1x, 2x or 3x [default: 3x, or a copy on each node if there are fewer]
+    /// Copies (1x, 2x or 3x), or data and parity slices such as 2+1 [default: 3x, or a copy on each node if there are fewer]
     #[arg(long, value_name = "P")]
     protection: Option<Protection>,
     /// Mount the filesystem here; may be repeated [default: D/mnt]

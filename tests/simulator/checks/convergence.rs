@@ -1,22 +1,30 @@
-//! Once the faults stop, replicas agree, their records are consistent, every recorded copy exists,
-//! and deleting everything leaves nothing behind.
+//! Once the faults stop, replicas agree, their records are consistent, full protection comes back
+//! by itself, every recorded shard is whole, and deleting everything leaves nothing behind.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use sluicefs_client::{Filesystem, Inode, InodeId, Placement, Result};
-use sluicefs_proto::id::{SetId, StripeId};
+use sluicefs_keeper::fsck::{self, Depth};
+use sluicefs_proto::id::{GroupId, StripeId};
 use sluicefs_proto::limits::SESSION_TERM;
 use sluicefs_proto::message::{FileMap, GetMap, Usage, query};
+use sluicefs_proto::nvme::ShardCommand;
 use sluicefs_proto::shard::ShardId;
+use sluicefs_proto::standing::Standings;
 
-use crate::world::{FILESYSTEM, FILESYSTEM_GROUP, GROUPS, MAX_LATENESS_MS, USER, World, device_of};
+use crate::losses::Loss;
+use crate::world::{
+    FILESYSTEM, FILESYSTEM_GROUP, GROUPS, MAX_LATENESS_MS, SCRUB_INTERVAL, USER, World, id_of,
+};
 
 const AGREE_WITHIN: Duration = Duration::from_secs(20);
 /// A dead client's session, which a new leader gives a whole term, holds its space until it ends.
 const FREE_WITHIN: Duration = SESSION_TERM.saturating_add(Duration::from_secs(20));
-const FILESYSTEM_VOTERS: usize = 3;
+/// A dead keeper's shift holds nothing up, but a pass that has failed rests before the next.
+const HEAL_WITHIN: Duration = Duration::from_secs(60);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// A name, the directory that it is in, and its inode.
 type Found = (InodeId, Vec<u8>, Inode);
@@ -25,6 +33,7 @@ pub async fn check(world: &Arc<World>) {
     // Let the last stragglers land.
     let quiet = world.faults_ended().unwrap_or_default() + Duration::from_millis(MAX_LATENESS_MS);
     world.sleep(quiet.saturating_sub(world.now())).await;
+    check_protection(world).await;
     check_replicas(world).await;
 
     let everything = loop {
@@ -32,7 +41,14 @@ pub async fn check(world: &Arc<World>) {
             break found;
         }
     };
-    check_copies(world, &everything).await;
+    let deadline = world.now()
+        + if world.settings.loss == Loss::Rot { SCRUB_INTERVAL * 3 } else { Duration::ZERO };
+    while let Some(fault) = find_bad_shard(world, &everything).await {
+        assert!(world.now() < deadline, "{fault}");
+        world.sleep(SCRUB_INTERVAL / 4).await;
+    }
+    let found = |path: &[u8], fault| panic!("fsck finds {fault:?} in {}", path.escape_ascii());
+    fsck::check(&world.observer(), FILESYSTEM, Depth::Quick, found).await.unwrap();
     let delete = |fs| async move { delete(&fs, walk(fs.clone()).await?).await };
     while world.either_client().await.call("delete everything", delete).await.is_none() {}
 
@@ -40,57 +56,96 @@ pub async fn check(world: &Arc<World>) {
     loop {
         let summary = observer.summarize(FILESYSTEM_GROUP).await.unwrap();
         assert_eq!(summary.usage, Some(Usage::default()), "an empty filesystem has a usage");
-        let chunks: u64 = summary.sets.iter().map(|set| set.chunks).sum();
+        let chunks: u64 = summary.sets.iter().map(|set| set.chunks()).sum();
         let left = (world.shard_count(), chunks, summary.freeing);
         if left == (0, 0, false) {
             break;
         }
         assert!(world.now() < deadline, "shards, chunks and garbage are left: {left:?}");
-        world.sleep(Duration::from_millis(500)).await;
+        world.sleep(POLL_INTERVAL).await;
     }
     check_replicas(world).await;
 }
 
-async fn check_replicas(world: &World) {
-    for (group, members) in GROUPS.into_iter().zip([world.nodes.len(), FILESYSTEM_VOTERS]) {
-        let agree = || {
-            let nodes = world.nodes.iter();
-            let digests = nodes.filter_map(|node| node.inspect(group, |it| it.digest().unwrap()));
-            let digests: Vec<_> = digests.collect();
-            digests.len() == members && BTreeSet::from_iter(digests).len() == 1
-        };
-        world.wait_for("the replicas to agree", AGREE_WITHIN, agree).await;
-    }
-    for node in &world.nodes {
-        node.inspect(FILESYSTEM_GROUP, |replica| replica.with_rows(sluicefs_meta::audit).unwrap());
+async fn check_protection(world: &Arc<World>) {
+    let (observer, deadline) = (world.observer(), world.now() + HEAL_WITHIN);
+    loop {
+        let standings = Standings::new(&observer.describe().await.unwrap().nodes);
+        let safety = standings.safety(&observer.summarize(FILESYSTEM_GROUP).await.unwrap());
+        if safety.degraded_chunks + safety.misplaced_chunks == 0 {
+            return;
+        }
+        assert!(world.now() < deadline, "protection does not come back: {safety:?}");
+        world.sleep(POLL_INTERVAL).await;
     }
 }
 
-/// Reads need only one copy, so they would not notice the loss of the others.
-async fn check_copies(world: &Arc<World>, everything: &[Found]) {
+async fn check_replicas(world: &World) {
+    for group in GROUPS {
+        let agree = || {
+            let members = world
+                .leader(group)
+                .and_then(|leader| world.nodes[leader].inspect(group, |it| it.members()));
+            let Some(members) = members.filter(|it| it.voters.len() >= 3) else { return false };
+            let nodes = (0..world.nodes.len()).filter(|&node| {
+                members.voters.contains(&id_of(node))
+                    || group == GroupId::CLUSTER && world.members().any(|it| it == node)
+            });
+            let digests = BTreeSet::from_iter(
+                nodes.map(|node| world.nodes[node].inspect(group, |it| it.digest().unwrap())),
+            );
+            digests.len() == 1
+        };
+        world.wait_for("the replicas to agree", AGREE_WITHIN, agree).await;
+    }
+    let leader = &world.nodes[world.leader(FILESYSTEM_GROUP).unwrap()];
+    leader.inspect(FILESYSTEM_GROUP, |replica| replica.with_rows(sluicefs_meta::audit).unwrap());
+}
+
+/// Reads need only some shards, so they would not notice the loss of the others. This tells no
+/// keeper what it finds.
+async fn find_bad_shard(world: &Arc<World>, everything: &[Found]) -> Option<String> {
     let observer = world.observer();
     let placement = Placement::from(&observer.summarize(FILESYSTEM_GROUP).await.unwrap());
     for (_, _, inode) in everything.iter().filter(|(_, _, inode)| inode.is_file()) {
         let mut offset = 0;
         while offset < inode.size {
-            let ask = query::Kind::GetMap(GetMap { inode: inode.id, offset });
-            let map: FileMap = observer.query(FILESYSTEM_GROUP, &USER, ask).await.unwrap();
-            offset = map.end;
-            for stripe in map.stripes {
-                for (chunk, index) in stripe.chunks.iter().zip(0..) {
-                    let stripe = StripeId(stripe.id);
-                    let shard = ShardId { filesystem: FILESYSTEM, stripe, chunk: index, slice: 0 };
-                    let set = &placement.sets[&SetId(chunk.set)];
-                    for (at, node) in world.nodes.iter().enumerate() {
-                        let place = set.iter().position(|device| *device == device_of(at));
-                        let is_recorded = place.is_some_and(|place| chunk.is_stored_on(place));
-                        let is_lost = is_recorded && !node.target.lock().holds(shard);
-                        assert!(!is_lost, "node {at} has lost shard {shard}");
+            let ask = || query::Kind::GetMap(GetMap { inode: inode.id, offset });
+            let map: FileMap = observer.query(FILESYSTEM_GROUP, &USER, ask()).await.unwrap();
+            let mut fault = None;
+            for stripe in &map.stripes {
+                for (&chunk, index) in stripe.chunks.iter().zip(0..) {
+                    for (place, device) in placement.holders(chunk) {
+                        let shard = ShardId {
+                            filesystem: FILESYSTEM,
+                            stripe: StripeId(stripe.id),
+                            chunk: index,
+                            slice: chunk.slice_at(place),
+                        };
+                        let get = ShardCommand::Get {
+                            shard,
+                            offset: 0,
+                            length: stripe.shard_length(index),
+                        };
+                        let mut targets =
+                            world.members().map(|node| world.nodes[node].target.lock());
+                        let got = targets
+                            .find(|target| target.usage.id == device)
+                            .map(|mut target| target.execute(get).map(drop));
+                        fault = fault.or((got != Some(Ok(())))
+                            .then(|| format!("shard {shard} on device {device} gives {got:?}")));
                     }
                 }
             }
+            // Compaction may have overtaken the map.
+            if fault.is_none() {
+                offset = map.end;
+            } else if observer.query(FILESYSTEM_GROUP, &USER, ask()).await == Ok(map) {
+                return fault;
+            }
         }
     }
+    None
 }
 
 /// Everything that has a name. A directory comes before what is in it.
@@ -113,6 +168,5 @@ async fn delete(fs: &Filesystem, everything: Vec<Found>) -> Result<()> {
             fs.unlink(&USER, parent, &name).await?;
         }
     }
-    // So many removals are made in bulk.
     fs.sync(InodeId::ROOT).await
 }

@@ -6,6 +6,7 @@ mod bulk;
 mod checkpoints;
 pub mod convergence;
 mod durability;
+mod linearizability;
 mod locks;
 mod names;
 mod open_files;
@@ -15,12 +16,12 @@ mod shared_file;
 use std::sync::Arc;
 
 use futures::FutureExt;
-use futures::future::join_all;
+use futures::future::{join, join_all};
 use sluicefs_client::{File, Filesystem, InodeId, OpenOptions, Position, Result};
 use sluicefs_proto::message::Code;
 
-use crate::faults;
 use crate::world::{Process, USER, World};
+use crate::{faults, losses};
 
 /// More than any file of the checks holds.
 const WHOLE_BYTES: usize = 16 << 20;
@@ -41,12 +42,14 @@ pub async fn run_all(world: Arc<World>) {
             open_files::check(world.clone()).boxed(),
             open_files::check(world.clone()).boxed(),
             locks::check(world.clone()).boxed(),
+            linearizability::check(world.clone()).boxed(),
         ]
     };
     let running =
         join_all(checks.into_iter().map(|check| world.executor.start(Process::HARNESS, check)));
+    let loss = world.executor.start(Process::HARNESS, losses::inflict(world.clone()));
     faults::inflict(&world).await;
-    progress::check_finishes(&world, running).await;
+    progress::check_finishes(&world, join(running, loss)).await;
     convergence::check(&world).await;
 }
 

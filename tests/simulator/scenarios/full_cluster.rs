@@ -3,10 +3,10 @@
 use super::play_with_capacity;
 use crate::checks::pattern;
 
-/// One block of a device, whatever the chunk size.
-const FILE_BYTES: usize = 4096;
+/// With its checksum, one block of a device, whatever the chunk size.
+const FILE_BYTES: usize = 4000;
 const FILES: u64 = 8;
-const CAPACITY_BYTES: u64 = FILES * FILE_BYTES as u64;
+const CAPACITY_BYTES: u64 = FILES * 4096;
 
 #[test]
 fn a_full_cluster_can_still_delete_and_the_next_write_waits_for_the_space() {

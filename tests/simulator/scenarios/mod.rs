@@ -3,21 +3,25 @@
 mod appends;
 mod bulk;
 mod full_cluster;
+mod healing;
 mod leaders;
 mod leases;
+mod locks;
 mod lost_writes;
 mod orphans;
 mod sessions;
+mod succession;
 mod sweeps;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use sluicefs_client::{File, Filesystem, InodeId, OpenOptions, Position, Result};
-use sluicefs_proto::message::operation;
 use sluicefs_proto::message::request::Ask;
+use sluicefs_proto::message::{Protection, operation};
 
 use crate::checks::{convergence, create, open_and_read};
+use crate::losses::Loss;
 use crate::world::{Client, SWEEP_INTERVAL, Settings, USER, World};
 
 const ROOT: InodeId = InodeId::ROOT;
@@ -30,22 +34,38 @@ fn play<F>(script: impl Fn(Arc<World>, [Client; 2]) -> F + Copy + Send + 'static
 where
     F: Future<Output = ()> + Send + 'static,
 {
-    play_with_capacity(1 << 30, script);
+    play_with(|settings| settings, script);
 }
 
-/// Runs `script` on three nodes, and then checks that they agree and that nothing has leaked.
 fn play_with_capacity<F>(
     capacity_bytes: u64,
     script: impl Fn(Arc<World>, [Client; 2]) -> F + Copy + Send + 'static,
 ) where
     F: Future<Output = ()> + Send + 'static,
 {
+    play_with(|settings| Settings { capacity_bytes, ..settings }, script);
+}
+
+/// Runs `script`, by default on three nodes, and then checks that they agree and that nothing has leaked.
+fn play_with<F>(
+    adjust: impl Fn(Settings) -> Settings,
+    script: impl Fn(Arc<World>, [Client; 2]) -> F + Copy + Send + 'static,
+) where
+    F: Future<Output = ()> + Send + 'static,
+{
     for seed in 0..SEEDS {
-        let (drawn, timeout) = (Settings::drawn(seed), Duration::from_secs(120));
-        let settings =
-            Settings { is_verbose: true, nodes: 3, copies: 3, capacity_bytes, timeout, ..drawn };
-        // With less, a file's stripes would commit before a scenario is ready for them.
-        let settings = Settings { memory_bytes: 32 << 20, ..settings };
+        let settings = adjust(Settings {
+            is_verbose: true,
+            nodes: 3,
+            protection: Protection::copies(3),
+            loss: Loss::None,
+            capacity_bytes: 1 << 30,
+            clock_drift: 0,
+            timeout: Duration::from_secs(120),
+            // With less, a file's stripes would commit before a scenario is ready for them.
+            memory_bytes: 32 << 20,
+            ..Settings::drawn(seed)
+        });
         World::run(settings, move |world| async move {
             world.end_faults();
             let clients = [world.client(0).await, world.client(1).await];
@@ -55,9 +75,16 @@ fn play_with_capacity<F>(
     }
 }
 
+fn has_operation(ask: &Ask, test: fn(&operation::Kind) -> bool) -> bool {
+    matches!(ask, Ask::Batch(batch) if batch.operations.iter().flat_map(|it| &it.kind).any(test))
+}
+
 fn is_commit(ask: &Ask) -> bool {
-    let Ask::Batch(batch) = ask else { return false };
-    batch.operations.iter().any(|it| matches!(it.kind, Some(operation::Kind::Commit(_))))
+    has_operation(ask, |kind| matches!(kind, operation::Kind::Commit(_)))
+}
+
+fn is_rewrite(ask: &Ask) -> bool {
+    has_operation(ask, |kind| matches!(kind, operation::Kind::Rewrite(_)))
 }
 
 impl Client {

@@ -53,7 +53,8 @@ impl World {
             chunk_bytes: self.settings.chunk_bytes[side],
             ..Options::default()
         });
-        let (world, manner) = (Arc::clone(self), Manner { leases: true, read_only: false });
+        let (world, manner) =
+            (Arc::clone(self), Manner { leases: true, read_only: false, lineage: 1 + side as u64 });
         self.spawn(link.process, async move {
             loop {
                 match Filesystem::open_with(&cluster, FILESYSTEM_NAME, manner).await {

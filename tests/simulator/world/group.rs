@@ -8,20 +8,19 @@ use futures::StreamExt;
 use futures::channel::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use parking_lot::Mutex;
 use sluicefs_meta::{Group, Output, Role, Sender};
-use sluicefs_proto::id::{FilesystemId, GroupId, NodeId};
+use sluicefs_proto::id::{GroupId, NodeId};
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
-use sluicefs_proto::message::{Batch, Code, operation};
+use sluicefs_proto::message::{Code, operation};
 use sluicefs_raft::{LogWrite, ReplicaConfig, Result, TICK};
 
-use super::network::address_of;
 use super::node::id_of;
-use super::{Event, Machine, World};
+use super::{Event, FILESYSTEM_GROUP, Machine, World};
 
 type Responder = Box<dyn FnOnce(Answer) + Send>;
 
 pub enum Input {
-    Request(Sender, Ask, Responder),
+    Request(Sender, Box<Ask>, Responder),
     Message(NodeId, Vec<u8>),
     Persisted(u64),
     Tick,
@@ -72,9 +71,13 @@ impl World {
             snapshot_timeout_ticks: 30,
             ..ReplicaConfig::new(id, id_of(node), self.pick(0..u64::MAX))
         };
-        let addresses = (0..self.nodes.len()).map(|node| (id_of(node), address_of(node))).collect();
+        let Some(addresses) =
+            self.nodes[node].running.lock().as_ref().map(|it| it.addresses.clone())
+        else {
+            return;
+        };
         let disk = self.nodes[node].disk(id);
-        let group = match Group::open(config, role, Arc::new(addresses), disk.log(), disk.state()) {
+        let group = match Group::open(config, role, addresses, disk.log(), disk.state()) {
             Ok(group) => Arc::new(Mutex::new(group)),
             Err(error) => return self.handle_failure(node, &error),
         };
@@ -93,9 +96,22 @@ impl World {
         self.spawn(running.process, async move {
             loop {
                 hosted.give(Input::Tick);
-                world.sleep(TICK).await;
+                world.sleep_on(Machine::Node(node), TICK).await;
             }
         });
+    }
+
+    /// Does nothing if its group is running there, or the node has not heard of it.
+    fn open_filesystem(self: &Arc<Self>, node: usize) {
+        let record =
+            self.nodes[node].running.lock().as_mut().and_then(|running| running.unopened.take());
+        if let Some(record) = record.map(Box::new) {
+            self.start_group(
+                node,
+                FILESYSTEM_GROUP,
+                Role::Filesystem { record, ticket_key: self.ticket_key.clone() },
+            );
+        }
     }
 
     async fn write_log(
@@ -134,10 +150,10 @@ impl Runner {
             match input {
                 Input::Request(sender, ask, responder) => {
                     self.last_token += 1;
-                    self.waiting.insert(self.last_token, (ask.clone(), responder));
-                    group.handle_request(now, self.last_token, sender, ask)?;
+                    self.waiting.insert(self.last_token, (Ask::clone(&ask), responder));
+                    group.handle_request(now, self.last_token, sender, *ask)?;
                 }
-                Input::Message(from, message) => group.handle_message(from, &message)?,
+                Input::Message(from, message) => group.handle_message(now, from, &message)?,
                 Input::Persisted(number) => group.handle_persisted(number),
                 Input::Tick => group.handle_tick(now)?,
             }
@@ -170,12 +186,19 @@ impl Runner {
             Output::Answer { token, answer } => {
                 let (ask, respond) = self.waiting.remove(&token).expect("one answer a token");
                 self.observe(&ask, &answer);
-                respond(answer);
+                respond(*answer);
             }
-            Output::Host(record) => {
-                let (id, ticket_key) = (FilesystemId(record.id), self.world.ticket_key.clone());
-                let role = Role::Filesystem { record: Box::new(record), ticket_key };
-                self.world.start_group(self.node, id.into(), role);
+            Output::Filesystem(record) => {
+                let node = &self.world.nodes[self.node];
+                let is_due = record.voters.contains(&id_of(self.node).0)
+                    || node.disk(FILESYSTEM_GROUP).installs() > 0;
+                node.running
+                    .lock()
+                    .iter_mut()
+                    .for_each(|running| running.unopened = Some(record.clone()));
+                if is_due {
+                    self.world.open_filesystem(self.node);
+                }
             }
         }
     }
@@ -185,6 +208,9 @@ impl Runner {
         let (world, id, from) = (Arc::clone(&self.world), self.id, id_of(self.node));
         let peer = usize::try_from(to.0 - 1).unwrap();
         let deliver = move || {
+            if id == FILESYSTEM_GROUP {
+                world.open_filesystem(peer);
+            }
             if let Some(hosted) = world.nodes[peer].hosted(id) {
                 hosted.give(Input::Message(from, message));
             }
@@ -208,7 +234,7 @@ impl Runner {
         let event = match (ask, answer) {
             (Ask::Batch(batch), Answer::Outcomes(_)) => {
                 if history.answered_batches.insert((batch.session, batch.sequence)) {
-                    is_degraded(batch).then_some(Event::DegradedCommit)
+                    batch.operations.iter().find_map(|it| event_of(it.kind.as_ref()?))
                 } else {
                     Some(Event::BatchAnsweredAgain)
                 }
@@ -230,12 +256,20 @@ impl Runner {
     }
 }
 
-fn is_degraded(batch: &Batch) -> bool {
-    batch.operations.iter().any(|operation| {
-        let Some(operation::Kind::Commit(commit)) = &operation.kind else { return false };
-        commit.stripe.iter().any(|stripe| {
-            let copies = stripe.protection.unwrap_or_default().total_shards;
-            stripe.chunks.iter().any(|chunk| chunk.stored_on.count_ones() < copies)
-        })
-    })
+fn event_of(kind: &operation::Kind) -> Option<Event> {
+    match kind {
+        operation::Kind::Commit(commit) => {
+            let stripe = commit.stripe.as_ref()?;
+            stripe
+                .chunks
+                .iter()
+                .any(|chunk| !chunk.is_settled(stripe.protection.unwrap_or_default()))
+                .then_some(Event::DegradedCommit)
+        }
+        operation::Kind::Relocate(relocate) => {
+            (!relocate.moves.is_empty()).then_some(Event::ChunkRepaired)
+        }
+        operation::Kind::Rewrite(_) => Some(Event::StripeRewritten),
+        _ => None,
+    }
 }

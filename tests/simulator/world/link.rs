@@ -17,12 +17,12 @@ use sluicefs_meta::Sender;
 use sluicefs_proto::id::GroupId;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
-use sluicefs_proto::nvme::MAX_TICKETS;
+use sluicefs_proto::nvme::{MAX_TICKETS, ShardCommand};
 use sluicefs_proto::shard::ShardError;
 use sluicefs_proto::ticket::{SignedTicket, Ticket};
 
 use super::network::{MAX_LATENESS_MS, address_of, node_at};
-use super::target::{Command, Completion, Reply, device_of};
+use super::target::{Completion, Reply};
 use super::{Event, Machine, Process, World};
 
 /// A call's timeout is this many times that of one command, as it is by default.
@@ -66,7 +66,7 @@ impl Link {
     pub fn cluster(self: &Arc<Self>, options: Options) -> Cluster {
         let seed = self.world.pick(0..u64::MAX);
         let environment = Environment::new(self.clone(), self.clone(), self.clone(), seed);
-        let nodes = (0..self.world.nodes.len()).map(address_of).collect();
+        let nodes = (0..self.world.settings.nodes).map(address_of).collect();
         Cluster::new(environment, nodes, options).unwrap()
     }
 
@@ -96,6 +96,9 @@ impl Metadata for Link {
         let (world, from, node) = (Arc::clone(&self.world), self.machine, node_at(node));
         let sender = if matches!(from, Machine::Client(_)) { Sender::Client } else { Sender::Node };
         self.queries.fetch_add(matches!(ask, Ask::Query(_)).into(), Ordering::Relaxed);
+        if matches!(ask, Ask::Relay(_)) {
+            world.count(Event::RequestRelayed);
+        }
         let is_caught = self.hold.lock().catches.is_some_and(|catches| catches(&ask));
         let (answer, mut answers) = mpsc::unbounded();
         if self.breaks(node) {
@@ -142,17 +145,19 @@ impl Shards for Link {
         op: ShardOp,
     ) -> BoxFuture<'static, Result<ShardOutput, ShardError>> {
         let (world, from, node) = (Arc::clone(&self.world), self.machine, node_at(to.target));
-        assert_eq!(to.device, device_of(node), "a command went to the wrong node");
-        let (command, buffer) = match op {
+        let length = |bytes: &[u8]| u32::try_from(bytes.len()).unwrap();
+        let (mut sent, mut buffer) = (Arc::<[u8]>::default(), None);
+        let command = match op {
             ShardOp::Put { shard, generation, payload } => {
                 world.absorb(payload.trailer());
-                (Command::Put { shard, generation, data: payload.data().into() }, None)
+                sent = [payload.data(), payload.trailer()].concat().into();
+                ShardCommand::Put { shard, generation, data_bytes: length(payload.data()) }
             }
             ShardOp::Get { shard, offset, into } => {
-                (Command::Get { shard, offset: offset as usize, length: into.len() }, Some(into))
+                ShardCommand::Get { shard, offset, length: length(buffer.insert(into)) }
             }
-            ShardOp::Delete { shard, generation } => (Command::Delete { shard, generation }, None),
-            ShardOp::List { from } => (Command::List { from }, None),
+            ShardOp::Delete { shard, generation } => ShardCommand::Delete { shard, generation },
+            ShardOp::List { from } => ShardCommand::List { from },
         };
         let (complete, mut completions) = mpsc::unbounded::<Completion>();
         let (give_up, breaks) = (complete.clone(), self.breaks(node));
@@ -163,11 +168,11 @@ impl Shards for Link {
         });
 
         let (tickets, given_up) = (Arc::clone(&self.tickets.lock()), world.now() + timeout);
-        let is_put = matches!(command, Command::Put { .. });
+        let is_put = matches!(command, ShardCommand::Put { .. });
         let is_caught = is_put && self.hold.lock().catches_puts_to == Some(node);
         let deliver = move || {
             let back = Arc::clone(&world);
-            world.serve_command(node, &tickets, command, move |completion| {
+            world.serve_command((node, to.device), &tickets, (command, &sent), move |completion| {
                 if is_put && completion.is_ok() && back.now() > given_up {
                     back.count(Event::PutLandedLate);
                 }
@@ -199,7 +204,7 @@ impl Shards for Link {
 
 impl Clock for Link {
     fn now(&self) -> Duration {
-        self.world.now()
+        self.world.clock_of(self.machine)
     }
 
     fn unix_time(&self) -> Duration {
@@ -207,7 +212,7 @@ impl Clock for Link {
     }
 
     fn sleep(&self, duration: Duration) -> BoxFuture<'static, ()> {
-        self.world.sleep(duration).boxed()
+        self.world.sleep_on(self.machine, duration).boxed()
     }
 
     fn spawn(&self, task: BoxFuture<'static, ()>) {

@@ -15,20 +15,21 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use parking_lot::Mutex;
-use sluicefs_client::{Caller, Cluster, Options};
+use sluicefs_client::{Caller, Cluster, Options, Shards};
 use sluicefs_proto::id::{FilesystemId, GroupId};
 use sluicefs_proto::message::{CreateFilesystem, Presence, Protection};
-use sluicefs_proto::ticket::TicketKey;
+use sluicefs_proto::ticket::{Ticket, TicketKey};
 
 pub use self::client::Client;
 use self::executor::Executor;
 pub use self::executor::Process;
 use self::link::Link;
 pub use self::network::{MAX_LATENESS_MS, Machine, Weather, address_of};
-pub use self::node::SWEEP_INTERVAL;
-pub use self::target::device_of;
+pub use self::node::{Life, SCRUB_INTERVAL, SWEEP_INTERVAL, id_of};
+pub use self::target::Target;
 pub use self::trace::{Event, Report};
 use crate::faults::Faults;
+use crate::losses::Loss;
 
 pub const FILESYSTEM: FilesystemId = FilesystemId(1);
 pub const FILESYSTEM_GROUP: GroupId = GroupId(1);
@@ -36,7 +37,7 @@ pub const GROUPS: [GroupId; 2] = [GroupId::CLUSTER, FILESYSTEM_GROUP];
 const FILESYSTEM_NAME: &str = "default";
 
 /// Makes every call, and owns the root directory.
-pub static USER: Caller = Caller { uid: 1000, gid: 1000, groups: Vec::new() };
+pub static USER: Caller = Caller { uid: 1000, gid: 1000, groups: Vec::new(), request: 0 };
 
 const UNIX_TIME_AT_START: Duration = Duration::from_secs(1_800_000_000);
 /// No run lasts this long in virtual time unless something is stuck.
@@ -46,14 +47,19 @@ const MAX_RUN: Duration = Duration::from_secs(1200);
 pub struct Settings {
     pub seed: u64,
     pub is_verbose: bool,
+    /// The founders.
     pub nodes: usize,
-    pub copies: u32,
-    /// Of each node's device.
+    pub protection: Protection,
+    pub loss: Loss,
+    pub repair_after: Duration,
+    /// What clients may fill of each node's device.
     pub capacity_bytes: u64,
     pub checkpoint_entries: u64,
     pub retained_entries: u64,
     /// How far each node's or client's clock is from the next one's.
     pub clock_skew: Duration,
+    /// The most by which a clock runs fast or slow, in thousandths.
+    pub clock_drift: u32,
     pub timeout: Duration,
     pub memory_bytes: usize,
     pub chunk_bytes: [usize; 2],
@@ -68,12 +74,19 @@ impl Settings {
     pub fn drawn(seed: u64) -> Self {
         let mut rng = fastrand::Rng::with_seed(!seed);
         let chunk_sizes = [4 << 10, 5000, 8 << 10, 16 << 10, 64 << 10];
+        let (nodes, is_small) = (rng.u32(3..=5), rng.u8(..8) == 0);
+        let shards = [(1, 2), (1, 3), (1, 3), (1, 3), (2, 3), (2, 3), (2, 4), (3, 5)];
+        let fitting: Vec<_> = shards.into_iter().filter(|&(_, total)| total <= nodes).collect();
+        let (data_shards, total_shards) = rng.choice(fitting).unwrap();
         Self {
             seed,
             is_verbose: false,
-            nodes: rng.usize(3..=5),
-            copies: rng.choice([2, 3, 3, 3]).unwrap(),
-            capacity_bytes: if rng.u8(..8) == 0 { rng.u64(300 << 10..900 << 10) } else { 1 << 30 },
+            nodes: nodes as usize,
+            protection: Protection { data_shards, total_shards },
+            loss: rng.choice(Loss::DRAWN).unwrap(),
+            repair_after: Duration::from_secs(rng.choice([4, 10, 30]).unwrap()),
+            clock_drift: rng.choice([0, 1, 20]).unwrap(),
+            capacity_bytes: if is_small { rng.u64(300 << 10..900 << 10) } else { 1 << 30 },
             checkpoint_entries: rng.u64(20..120),
             retained_entries: rng.u64(2..40),
             clock_skew: Duration::from_millis(rng.u64(..10_000)),
@@ -107,7 +120,9 @@ impl World {
         let mut rng = fastrand::Rng::with_seed(settings.seed);
         let world = Arc::new(Self {
             executor: Executor::new(rng.fork()),
-            nodes: (0..settings.nodes).map(|_| node::Node::default()).collect(),
+            nodes: (0..settings.nodes + usize::from(settings.loss.needs_spare()))
+                .map(|node| node::Node::new(node < settings.nodes, &mut rng))
+                .collect(),
             network: Mutex::default(),
             faults: Mutex::default(),
             clients: Default::default(),
@@ -147,7 +162,7 @@ impl World {
         }
         let create = CreateFilesystem {
             name: FILESYSTEM_NAME.into(),
-            protection: Some(Protection::copies(self.settings.copies)),
+            protection: Some(self.settings.protection),
             root_uid: USER.uid,
             root_gid: USER.gid,
             ..CreateFilesystem::default()
@@ -159,11 +174,35 @@ impl World {
     /// A node's view of the cluster that waits out any fault.
     pub fn observer(self: &Arc<Self>) -> Cluster {
         let options = Options { timeout: MAX_RUN, ..Options::default() };
-        Link::new(self, Machine::Observer, Process::HARNESS).cluster(options)
+        let link = Link::new(self, Machine::Observer, Process::HARNESS);
+        link.present(self.ticket_key.sign(&Ticket::for_a_node(UNIX_TIME_AT_START + MAX_RUN * 2)));
+        link.cluster(options)
     }
 
     pub fn now(&self) -> Duration {
         self.executor.now()
+    }
+
+    /// Thousandths of a second that pass on its clock in a second.
+    fn clock_rate(&self, machine: Machine) -> u32 {
+        let drift = self.settings.clock_drift;
+        match machine {
+            Machine::Node(place) => 1000 - drift + drift * u32::try_from(place % 3).unwrap(),
+            Machine::Client(side) => [1000 - drift, 1000 + drift][side],
+            Machine::Observer => 1000,
+        }
+    }
+
+    fn clock_of(&self, machine: Machine) -> Duration {
+        self.now() * self.clock_rate(machine) / 1000
+    }
+
+    fn sleep_on(
+        &self,
+        machine: Machine,
+        duration: Duration,
+    ) -> impl Future<Output = ()> + Send + use<> {
+        self.sleep(duration * 1000 / self.clock_rate(machine) + Duration::from_nanos(2))
     }
 
     fn unix_time(&self, machine: Machine) -> Duration {
@@ -171,7 +210,7 @@ impl World {
             Machine::Node(place) | Machine::Client(place) => place.try_into().unwrap(),
             Machine::Observer => 0,
         };
-        UNIX_TIME_AT_START + self.now() + self.settings.clock_skew * place
+        UNIX_TIME_AT_START + self.clock_of(machine) + self.settings.clock_skew * place
     }
 
     pub fn sleep(&self, duration: Duration) -> impl Future<Output = ()> + Send + use<> {
@@ -190,8 +229,12 @@ impl World {
         }
     }
 
-    pub fn shard_count(&self) -> usize {
-        self.nodes.iter().map(|node| node.target.lock().shards().len()).sum()
+    pub fn shard_count(&self) -> u64 {
+        self.members().map(|node| self.nodes[node].target.lock().usage.shards).sum()
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = usize> {
+        (0..self.nodes.len()).filter(|&node| *self.nodes[node].life.lock() == Life::Member)
     }
 
     pub fn pick(&self, range: Range<u64>) -> u64 {

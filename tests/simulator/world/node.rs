@@ -6,25 +6,35 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sluicefs_client::{LinkError, Options};
-use sluicefs_keeper::Keeper;
-use sluicefs_meta::{Role, Sender};
-use sluicefs_proto::id::{GroupId, NodeId};
+use sluicefs_keeper::{Keeper, Settings};
+use sluicefs_meta::{Addresses, Role, Sender, Start};
+use sluicefs_proto::id::{DeviceId, GroupId, NodeId};
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
-use sluicefs_proto::message::{self, Code, Device, DeviceLoad, NodeReport};
+use sluicefs_proto::message::{self, Code, Device, DeviceLoad, Filesystem, NodeReport};
 use sluicefs_raft::{Members, Replica};
 
 use super::group::{Hosted, Input};
 use super::link::Link;
 use super::network::address_of;
-use super::target::{Target, device_of};
+use super::target::Target;
 use super::{Event, GROUPS, Machine, Process, World};
 use crate::doubles::Disk;
 
 pub const SWEEP_INTERVAL: Duration = Duration::from_secs(3);
+pub const SCRUB_INTERVAL: Duration = Duration::from_secs(20);
+const COMPACT_AFTER: Duration = Duration::from_secs(4);
 
-#[derive(Default)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Life {
+    /// It has yet to join.
+    Spare,
+    Member,
+    Gone,
+}
+
 pub struct Node {
+    pub life: Mutex<Life>,
     /// One for each of [`GROUPS`].
     disks: [Disk; 2],
     pub target: Mutex<Target>,
@@ -36,6 +46,10 @@ pub struct Node {
 pub(super) struct Running {
     pub process: Process,
     pub groups: BTreeMap<GroupId, Hosted>,
+    pub addresses: Addresses,
+    keeper: Arc<Link>,
+    /// The filesystem, until its group sends this node a message.
+    pub unopened: Option<Filesystem>,
     power_cuts_before: u64,
 }
 
@@ -44,9 +58,20 @@ pub fn id_of(node: usize) -> NodeId {
 }
 
 impl Node {
+    pub fn new(is_founder: bool, rng: &mut fastrand::Rng) -> Self {
+        let (life, (disks, slowdowns, running)) =
+            (if is_founder { Life::Member } else { Life::Spare }, Default::default());
+        let target = Mutex::new(Target::format(DeviceId(rng.u64(1..)), rng.u64(..)));
+        Self { life: Mutex::new(life), disks, target, slowdowns, running }
+    }
+
     /// `None` while it is down.
     pub fn process(&self) -> Option<Process> {
         self.running.lock().as_ref().map(|running| running.process)
+    }
+
+    pub fn keeper(&self) -> Option<Arc<Link>> {
+        self.running.lock().as_ref().map(|running| Arc::clone(&running.keeper))
     }
 
     pub fn disk(&self, group: GroupId) -> &Disk {
@@ -69,26 +94,57 @@ impl Node {
 }
 
 impl World {
-    /// Does nothing if it is running.
+    /// Does nothing if it is running, or is no member.
     pub fn start_node(self: &Arc<Self>, node: usize) {
-        if self.nodes[node].process().is_some() {
+        if self.nodes[node].process().is_some() || *self.nodes[node].life.lock() != Life::Member {
             return;
         }
         self.note(format_args!("node {node} starts"));
         let process = self.executor.new_process();
         let power_cuts_before = self.nodes[node].power_cuts();
-        *self.nodes[node].running.lock() =
-            Some(Running { process, groups: BTreeMap::new(), power_cuts_before });
-        let is_new = self.nodes[node].disk(GroupId::CLUSTER).installs() == 0;
-        let voters = (0..self.nodes.len()).map(id_of).collect();
-        let founders = is_new.then_some(Members { voters, learners: Vec::new() });
-        self.start_group(node, GroupId::CLUSTER, Role::Cluster { founders });
+        let (addresses, link) =
+            (Addresses::default(), Link::new(self, Machine::Node(node), process));
+        (0..self.nodes.len()).for_each(|node| addresses.set(id_of(node), address_of(node)));
+        *self.nodes[node].running.lock() = Some(Running {
+            process,
+            groups: BTreeMap::new(),
+            addresses,
+            keeper: Arc::clone(&link),
+            unopened: None,
+            power_cuts_before,
+        });
+        self.nodes[node].target.lock().power_on();
+        let start = match self.nodes[node].disk(GroupId::CLUSTER).installs() {
+            1.. => Start::Resume,
+            0 if node >= self.settings.nodes => Start::Join,
+            0 => Start::Found(Members {
+                voters: (0..self.settings.nodes).map(id_of).collect(),
+                learners: Vec::new(),
+            }),
+        };
+        self.start_group(
+            node,
+            GroupId::CLUSTER,
+            Role::Cluster { start, repair_after: self.settings.repair_after },
+        );
 
-        let cluster = Link::new(self, Machine::Node(node), process).cluster(Options::default());
+        let options = Options {
+            chunk_bytes: self.settings.chunk_bytes[0],
+            timeout: Duration::from_secs(30),
+            ..Options::default()
+        };
+        let cluster = link.cluster(options);
         let world = Arc::clone(self);
-        let report = move || world.node_report(node);
-        let keeper = Keeper::new(cluster, self.ticket_key.clone(), SWEEP_INTERVAL, report);
-        self.spawn(process, keeper.run());
+        let settings = Settings {
+            sweep_interval: SWEEP_INTERVAL,
+            scrub_interval: SCRUB_INTERVAL,
+            compact_after: COMPACT_AFTER,
+            ..Settings::default()
+        };
+        let keeper = Keeper::new(cluster, self.ticket_key.clone(), settings, move || {
+            world.node_report(node)
+        });
+        self.spawn(process, async move { keeper.run().await });
     }
 
     /// Cuts its power. Does nothing if it is down.
@@ -134,7 +190,11 @@ impl World {
     ) {
         match self.nodes[node].hosted(group) {
             Some(hosted) => {
-                hosted.give(Input::Request(sender, ask, Box::new(|answer| respond(Ok(answer)))));
+                hosted.give(Input::Request(
+                    sender,
+                    Box::new(ask),
+                    Box::new(|answer| respond(Ok(answer))),
+                ));
             }
             None if self.nodes[node].process().is_some() => respond(Ok(Code::NotLeader.into())),
             None => respond(Err(LinkError::Broken("it is down".into()))),
@@ -142,17 +202,22 @@ impl World {
     }
 
     fn node_report(&self, node: usize) -> NodeReport {
-        let (id, used_bytes) = (device_of(node).0, self.nodes[node].target.lock().used_bytes);
+        let usage = self.nodes[node].target.lock().usage;
+        let (id, capacity_bytes) = (usage.id.0, self.settings.capacity_bytes);
         let node = message::Node {
             id: id_of(node).0,
             control_address: address_of(node).to_string(),
             fabric_address: address_of(node).to_string(),
-            ports: Vec::new(),
-            devices: vec![Device { id, capacity_bytes: self.settings.capacity_bytes }],
+            devices: vec![Device { id, capacity_bytes, ..Device::default() }],
+            ..message::Node::default()
         };
-        NodeReport {
-            node: Some(node),
-            loads: vec![DeviceLoad { id, used_bytes, ..DeviceLoad::default() }],
-        }
+        let load = DeviceLoad {
+            id,
+            used_bytes: usage.used_bytes,
+            free_bytes: self.free_bytes(usage),
+            failed: usage.failed,
+            drive: None,
+        };
+        NodeReport { node: Some(node), loads: vec![load], ..NodeReport::default() }
     }
 }

@@ -1,24 +1,23 @@
-//! A model of a node's target and its one device.
+//! A node's one device: the real shard store on memory that tears and rots, behind a model of the
+//! controller, which checks tickets and keeps clients to their share.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sluicefs_proto::id::{DeviceId, Generation};
-use sluicefs_proto::shard::{MAX_LIST_ENTRIES, MAX_SHARD_BYTES, ShardEntry, ShardError, ShardId};
+use sluicefs_proto::id::DeviceId;
+use sluicefs_proto::nvme::{ShardCommand, decode_entries};
+use sluicefs_proto::shard::{ShardEntry, ShardError};
 use sluicefs_proto::ticket::{Action, Ticket};
+use sluicefs_target::device::IoKind;
+use sluicefs_target::{DeviceUsage, Drive, InlineStore, MemoryDevice};
 
 use super::{Event, Machine, World};
 
-const BLOCK_BYTES: usize = 4096;
-
-#[derive(Clone)]
-pub enum Command {
-    Put { shard: ShardId, generation: Generation, data: Arc<[u8]> },
-    Get { shard: ShardId, offset: usize, length: usize },
-    Delete { shard: ShardId, generation: Generation },
-    List { from: ShardId },
-}
+const DEVICE_BYTES: usize = 64 << 20;
+const BLOCK_BYTES: u64 = 4096;
+/// Far more than any command needs.
+const MAX_POLLS: usize = 100_000;
 
 #[derive(Clone)]
 pub enum Reply {
@@ -29,148 +28,187 @@ pub enum Reply {
 
 pub type Completion = Result<Reply, ShardError>;
 
-#[derive(Default)]
 pub struct Target {
-    shards: BTreeMap<ShardId, (Generation, Arc<[u8]>)>,
-    pub used_bytes: u64,
+    device: MemoryDevice,
+    /// `None` while the power is off.
+    store: Option<InlineStore>,
+    /// As of the last command.
+    pub usage: DeviceUsage,
     /// When it last refused a put for lack of room.
     pub last_full: Option<Duration>,
-    /// Commands that have arrived and not yet taken effect.
-    running: BTreeMap<u64, Command>,
+    /// The commands that have arrived, each with its completion once it has one.
+    running: BTreeMap<u64, (ShardCommand, Option<Completion>)>,
     last_command: u64,
 }
 
-pub fn device_of(node: usize) -> DeviceId {
-    DeviceId(0xd0 + node as u64)
-}
-
-fn footprint_bytes(data: &[u8]) -> u64 {
-    data.len().next_multiple_of(BLOCK_BYTES) as u64
-}
-
-impl Command {
-    fn action(&self) -> Action {
-        match *self {
-            Self::Put { shard, .. } => Action::Put(shard),
-            Self::Get { shard, .. } => Action::Get(shard),
-            Self::Delete { .. } | Self::List { .. } => Action::Manage,
-        }
-    }
-}
-
 impl Target {
-    pub fn shards(&self) -> Vec<ShardId> {
-        self.shards.keys().copied().collect()
+    pub fn format(id: DeviceId, seed: u64) -> Self {
+        let device = MemoryDevice::with_write_cache(DEVICE_BYTES, seed);
+        let store = InlineStore::new(Drive::format_device(device.clone(), id, 0).unwrap()).unwrap();
+        Self {
+            device,
+            usage: store.usage(),
+            store: Some(store),
+            last_full: None,
+            running: BTreeMap::new(),
+            last_command: 0,
+        }
     }
 
-    pub fn holds(&self, shard: ShardId) -> bool {
-        self.shards.contains_key(&shard)
-    }
-
-    /// Each command that was running has reached the device, or hasn't.
     pub(super) fn cut_power(&mut self, world: &World) {
-        for command in std::mem::take(&mut self.running).into_values() {
-            let survives = world.chance(50);
-            if matches!(command, Command::Put { .. }) {
-                world.count(if survives { Event::PutSurvivedCrash } else { Event::PutLostInCrash });
-            }
-            if survives {
-                let _ = self.execute(world, command);
-            }
-        }
-    }
-
-    fn execute(&mut self, world: &World, command: Command) -> Completion {
-        match command {
-            Command::Put { shard, generation, data } => self.put(world, shard, generation, data)?,
-            Command::Get { shard, offset, length } => {
-                let Some((_, data)) = self.shards.get(&shard) else {
-                    // Probes ask for stripe zero.
-                    if shard.stripe.0 > 0 {
-                        world.count(Event::GetFoundShardGone);
-                    }
-                    return Err(ShardError::NotFound);
-                };
-                let range = data.get(offset..offset + length).filter(|range| !range.is_empty());
-                return Ok(Reply::Data(range.ok_or(ShardError::Invalid)?.to_vec()));
-            }
-            Command::Delete { shard, generation } => {
-                if self.shards.get(&shard).is_some_and(|(held, _)| *held <= generation) {
-                    let (held, data) = self.shards.remove(&shard).expect("it was just found");
-                    self.used_bytes -= footprint_bytes(&data);
-                    // Only a sweep names the generation that it listed.
-                    let was_swept = held == generation;
-                    world.count(if was_swept { Event::ShardSwept } else { Event::ShardCollected });
-                }
-            }
-            Command::List { from } => {
-                let entries = self.shards.range(from..).map(|(&id, (generation, data))| {
-                    let data_bytes = data.len().try_into().unwrap();
-                    ShardEntry { id, generation: *generation, data_bytes }
+        for (command, completion) in std::mem::take(&mut self.running).into_values() {
+            if matches!(command, ShardCommand::Put { .. }) {
+                world.count(if completion.is_some() {
+                    Event::PutSurvivedCrash
+                } else {
+                    Event::PutTornInCrash
                 });
-                return Ok(Reply::Entries(entries.take(MAX_LIST_ENTRIES).collect()));
             }
         }
-        Ok(Reply::Done)
+        self.device.power_cycle();
+        self.store = None;
     }
 
-    fn put(
-        &mut self,
-        world: &World,
-        shard: ShardId,
-        generation: Generation,
-        data: Arc<[u8]>,
-    ) -> Result<(), ShardError> {
-        if !(1..=MAX_SHARD_BYTES).contains(&data.len()) {
-            return Err(ShardError::Invalid);
+    /// A device that has failed stays out of use.
+    pub(super) fn power_on(&mut self) {
+        if self.store.is_none() && !self.usage.failed {
+            let store = self.store.insert(
+                InlineStore::new(Drive::open_device(self.device.clone(), 0).unwrap()).unwrap(),
+            );
+            self.usage = store.usage();
+            assert!(!self.usage.failed, "a power cut has ruined a store");
         }
-        match self.shards.get_mut(&shard) {
-            Some((_, held)) if *held != data => return Err(ShardError::Conflict),
-            Some((held, _)) => *held = generation.max(*held),
-            None if self.used_bytes + footprint_bytes(&data) > world.settings.capacity_bytes => {
-                self.last_full = Some(world.now());
-                world.count(Event::PutFoundNoSpace);
-                return Err(ShardError::NoSpace);
-            }
-            None => {
-                self.used_bytes += footprint_bytes(&data);
-                self.shards.insert(shard, (generation, data));
-            }
+    }
+
+    /// Inverts a byte somewhere in the part that shards are put in first.
+    pub fn rot(&self, world: &World) {
+        let start = DEVICE_BYTES as u64 - self.usage.capacity_bytes;
+        let offset = start + world.pick(0..self.usage.used_bytes + BLOCK_BYTES);
+        self.device.flip_byte(offset.try_into().unwrap());
+    }
+
+    pub fn fail(&mut self) {
+        self.usage.failed = true;
+        for kind in [IoKind::Read, IoKind::Write, IoKind::Flush] {
+            self.device.fail(kind, Some(std::io::ErrorKind::Other));
         }
-        Ok(())
+    }
+
+    /// Carries a command out at once, for a check.
+    pub fn execute(&mut self, command: ShardCommand) -> Completion {
+        let number = self.submit(command, &[]);
+        self.finish(number)
+    }
+
+    fn submit(&mut self, command: ShardCommand, sent: &[u8]) -> u64 {
+        self.last_command += 1;
+        self.running.insert(
+            self.last_command,
+            (command, self.store.is_none().then_some(Err(ShardError::DeviceFailed))),
+        );
+        self.store.iter_mut().for_each(|store| store.submit(self.last_command, command, sent));
+        self.last_command
+    }
+
+    fn poll(&mut self) {
+        let Some(store) = &mut self.store else { return };
+        if let Some((number, result)) = store.poll() {
+            let (command, completion) = self.running.get_mut(&number).expect("it was submitted");
+            *completion = Some(result.map(|reply| match (*command, &reply.buffer) {
+                (ShardCommand::Get { .. }, Some(buffer)) => {
+                    Reply::Data(buffer[reply.data].to_vec())
+                }
+                (ShardCommand::List { from }, Some(buffer)) => Reply::Entries(
+                    decode_entries(&buffer[reply.data], reply.entries as usize, from).unwrap(),
+                ),
+                _ => Reply::Done,
+            }));
+        }
+        self.usage =
+            DeviceUsage { failed: self.usage.failed || store.usage().failed, ..store.usage() };
+    }
+
+    fn finish(&mut self, number: u64) -> Completion {
+        for _ in 0..MAX_POLLS {
+            if self.running[&number].1.is_some() {
+                return self
+                    .running
+                    .remove(&number)
+                    .and_then(|(_, completion)| completion)
+                    .expect("it was just seen");
+            }
+            self.poll();
+        }
+        panic!("the store never answers {:?}", self.running[&number].0);
     }
 }
 
 impl World {
+    /// What clients may yet put on the node's device.
+    pub(super) fn free_bytes(&self, usage: DeviceUsage) -> u64 {
+        self.settings.capacity_bytes.saturating_sub(usage.used_bytes)
+    }
+
     /// Takes a command that has reached `node`. If the node crashes meanwhile, it has no answer.
     pub(super) fn serve_command(
         self: &Arc<Self>,
-        node: usize,
+        (node, device): (usize, DeviceId),
         tickets: &[Ticket],
-        command: Command,
+        (command, sent): (ShardCommand, &[u8]),
         complete: impl FnOnce(Completion) + Send + 'static,
     ) {
-        let Some(process) = self.nodes[node].process() else {
+        let mut target = self.nodes[node].target.lock();
+        let Some(process) = self.nodes[node].process().filter(|_| target.usage.id == device) else {
             return complete(Err(ShardError::Unreachable));
         };
         let now_ms = self.unix_time(Machine::Node(node)).as_millis().try_into().unwrap();
-        if !tickets.iter().any(|ticket| ticket.allows(command.action(), now_ms)) {
+        let may = |action| tickets.iter().any(|ticket| ticket.allows(action, now_ms));
+        let (action, put_bytes) = match command {
+            ShardCommand::Put { shard, data_bytes, .. } => (Action::Put(shard), data_bytes),
+            ShardCommand::Get { shard, .. } => (Action::Get(shard), 0),
+            ShardCommand::Delete { .. } | ShardCommand::List { .. } => (Action::Manage, 0),
+        };
+        if !may(action) {
             return complete(Err(ShardError::Denied));
         }
-        let number = {
-            let target = &mut *self.nodes[node].target.lock();
-            target.last_command += 1;
-            target.running.insert(target.last_command, command);
-            target.last_command
-        };
+        if u64::from(put_bytes) > self.free_bytes(target.usage) && !may(Action::Manage) {
+            target.last_full = Some(self.now());
+            self.count(Event::PutFoundNoSpace);
+            return complete(Err(ShardError::NoSpace));
+        }
+        // A crash may find it at any step.
+        let number = target.submit(command, sent);
+        (0..self.pick(0..12)).for_each(|_| target.poll());
         let world = Arc::clone(self);
         self.spawn(process, async move {
             world.sleep(world.disk_delay(node)).await;
-            let mut target = world.nodes[node].target.lock();
-            let command = target.running.remove(&number).expect("a crash ends this task");
-            let completion = target.execute(&world, command);
-            drop(target);
+            let completion = {
+                let mut target = world.nodes[node].target.lock();
+                if target.usage.id == device {
+                    target.finish(number)
+                } else {
+                    Err(ShardError::Unreachable)
+                }
+            };
+            event_of(command, &completion).into_iter().for_each(|event| world.count(event));
             complete(completion);
         });
     }
+}
+
+fn event_of(command: ShardCommand, completion: &Completion) -> Option<Event> {
+    Some(match (command, completion) {
+        // Probes ask for stripe zero.
+        (ShardCommand::Get { shard, .. }, Err(ShardError::NotFound)) if shard.stripe.0 > 0 => {
+            Event::GetFoundShardGone
+        }
+        (ShardCommand::Get { .. }, Err(ShardError::Corrupt)) => Event::GetFoundRot,
+        (ShardCommand::Put { shard, .. }, Ok(_)) if shard.slice > 0 => Event::SliceStored,
+        // Only a sweep names the generation that it listed.
+        (ShardCommand::Delete { generation, .. }, Ok(_)) if generation.0 < u32::MAX => {
+            Event::ShardSwept
+        }
+        (ShardCommand::Delete { .. }, Ok(_)) => Event::ShardCollected,
+        _ => return None,
+    })
 }

@@ -30,7 +30,15 @@ events!(
     DegradedCommit,
     PutLandedLate,
     PutSurvivedCrash,
-    PutLostInCrash,
+    PutTornInCrash,
+    SliceStored,
+    GetFoundRot,
+    ChunkRepaired,
+    StripeRewritten,
+    RequestRelayed,
+    DeviceReplaced,
+    NodeReplaced,
+    NodeDrained,
     PutFoundNoSpace,
     GetFoundShardGone,
     ShardCollected,
@@ -50,6 +58,7 @@ events!(
     BulkSuffixLost,
     BulkRemovalVerified,
     LockedRecordVerified,
+    HistoryVerified,
 );
 
 #[derive(Clone, Debug, Default, PartialEq)]

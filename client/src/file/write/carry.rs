@@ -7,7 +7,6 @@ use std::time::Duration;
 use futures::channel::mpsc;
 use futures::future::{Either, select};
 use futures::{StreamExt, TryStreamExt, stream};
-use sluicefs_proto::id::Generation;
 use sluicefs_proto::limits::MAX_STRIPE_CHUNKS;
 use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::{Chunk, Commit, FileWrites, Inode, Stripe};
@@ -26,7 +25,7 @@ const OPEN_FOR: Duration = Duration::from_secs(1);
 /// A stripe whose shards are on the devices.
 pub struct Stored {
     pub reservation: Reservation,
-    chunks: Vec<(Chunk, Generation)>,
+    chunks: Vec<Chunk>,
 }
 
 impl Stored {
@@ -36,8 +35,7 @@ impl Stored {
             length,
             chunk_bytes: client.cluster.options().chunk_bytes.try_into().expect("it was checked"),
             protection: Some(client.stripes.placement().protection),
-            generation: self.chunks.iter().map(|(_, generation)| generation.0).min().unwrap_or(0),
-            chunks: self.chunks.iter().map(|(chunk, _)| *chunk).collect(),
+            chunks: self.chunks.clone(),
         }
     }
 }
@@ -95,8 +93,8 @@ pub async fn store_stripe(
     let reservation = session.reserve_stripe().await?;
     let stripe = reservation.stripe;
     let puts = chunks.zip(stream::iter(0..)).map(|(chunk, index)| async move {
-        let Outgoing { payload, _charge } = chunk;
-        client.stripes.put(client.stripes.shard(stripe, index), payload).await
+        let Outgoing { encoded, _charge } = chunk;
+        client.stripes.put(stripe, index, &encoded).await
     });
     // The memory account, not this number, bounds the puts in flight.
     let chunks = puts.buffered(MAX_STRIPE_CHUNKS).try_collect().await?;

@@ -3,23 +3,26 @@
 use std::sync::Arc;
 
 use futures::channel::mpsc;
-use sluicefs_fabric::{Buffer, BufferPool, Payload};
+use sluicefs_fabric::{Buffer, BufferPool};
+use sluicefs_proto::message::Protection;
 
 use crate::file::write_memory::{Account, Charge};
 use crate::filesystem::Client;
+use crate::stripe::Encoded;
 
 /// A stripe's first buffer starts small and grows by this factor, since most files are small.
 const GROWTH: usize = 4;
 
 /// A chunk on its way to the devices.
 pub struct Outgoing {
-    pub payload: Arc<Payload>,
+    pub encoded: Encoded,
     pub(super) _charge: Charge,
 }
 
 /// Dropping it sends the last chunk off, and ends the stream of them.
 pub struct Chunker {
     pool: BufferPool,
+    protection: Protection,
     chunk_bytes: usize,
     filling: Arc<Account>,
     putting: Arc<Account>,
@@ -36,6 +39,7 @@ impl Chunker {
         let (chunks, outgoing) = mpsc::unbounded();
         let chunker = Self {
             pool: client.pool.clone(),
+            protection: client.stripes.placement().protection,
             chunk_bytes: client.cluster.options().chunk_bytes,
             filling: Arc::clone(&client.write_memory.filling),
             putting: Arc::clone(&client.write_memory.putting),
@@ -89,13 +93,12 @@ impl Chunker {
 
     fn send(&mut self) {
         if let Some((buffer, ..)) = self.current.take() {
-            let _charge = self.putting.charge(buffer.capacity());
             self.sent_any = true;
             self.expected = self.expected.map(|bytes| bytes - buffer.len());
+            let encoded = Encoded::new(self.protection, buffer, self.chunk_bytes, &self.pool);
+            let _charge = self.putting.charge(encoded.held_bytes());
             // If the stripe has failed, nobody wants its chunks.
-            let _ = self
-                .chunks
-                .unbounded_send(Outgoing { payload: Arc::new(Payload::seal(buffer)), _charge });
+            let _ = self.chunks.unbounded_send(Outgoing { encoded, _charge });
         }
     }
 }

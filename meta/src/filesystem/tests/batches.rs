@@ -8,7 +8,7 @@ fn new_file(rig: &mut Rig, name: &str) -> Kind {
 }
 
 fn is_garbage(rig: &Rig, device: u64, stripe: u64, chunk: u32) -> bool {
-    let shards = vec![Suspect { stripe, chunk, generation: 1 }];
+    let shards = vec![Suspect { stripe, chunk, generation: 0, slice: 0 }];
     rig.ask::<Verdicts>(Question::Judge(Judge { device, shards })).unwrap().garbage[0]
 }
 

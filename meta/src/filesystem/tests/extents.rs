@@ -24,7 +24,7 @@ fn an_overwrite_splits_an_extent_and_a_stripe_dies_with_its_last_one() {
     assert_eq!(rig.dead_stripes(), []);
     rig.write(file, 59, 41).unwrap();
     assert_eq!(rig.dead_stripes(), [old]);
-    rig.apply(Change::Upkeep(Upkeep { reap: false, forget: vec![old, new] }));
+    rig.apply(Change::Upkeep(Upkeep { forget: vec![old, new], ..Upkeep::default() }));
     assert_eq!((rig.dead_stripes(), rig.extents(file)[1].stripe), (vec![], new));
 }
 
@@ -91,7 +91,7 @@ fn a_malformed_commit_is_refused() {
         (|stripe, _| stripe.chunks[0].stored_on = 0b010, Code::Invalid),
         (|stripe, _| stripe.chunks[0].stored_on = 0b1001, Code::Invalid),
         (|stripe, _| stripe.protection = Some(Protection::copies(2)), Code::Invalid),
-        (|stripe, _| stripe.generation = 2, Code::Invalid),
+        (|stripe, _| stripe.chunks[0].set_form(Form::Coded), Code::Invalid),
         (|_, writes| writes[0].stripe_offset = u32::MAX, Code::Invalid),
         (|_, writes| writes[0].length = 0, Code::Invalid),
         (|_, writes| *writes = vec![writes[0]; MAX_COMMIT_WRITES + 1], Code::Invalid),
@@ -119,7 +119,8 @@ fn a_set_counts_its_chunks_and_those_that_lack_a_copy() {
     let (mut rig, file) = rig_with_file();
     let counts = |rig: &Rig| {
         let summary: Summary = rig.ask(Question::GetSummary(GetSummary {})).unwrap();
-        (summary.sets[0].chunks, summary.sets[0].incomplete_chunks)
+        let lacking = summary.sets[0].shapes().filter(|(chunk, _)| !chunk.is_settled(PROTECTION));
+        (summary.sets[0].chunks(), lacking.map(|(_, count)| count).sum::<u64>())
     };
     let mut commit = rig.commit(file, &[(Some(0), 2 * CHUNK_BYTES + 1)]);
     commit.stripe.as_mut().unwrap().chunks[1].stored_on = 0b101;

@@ -13,7 +13,7 @@ mod permissions;
 mod usage;
 
 use prost::Message;
-use sluicefs_proto::id::{InodeId, NodeId};
+use sluicefs_proto::id::InodeId;
 use sluicefs_proto::message::filesystem_command::Change;
 use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::query::Kind as Question;
@@ -35,12 +35,12 @@ const PROTECTION: Protection = Protection::copies(3);
 const DEVICES: [u64; 3] = [11, 12, 13];
 const CHUNK_BYTES: u32 = 4096;
 
-static SUPERUSER: Caller = Caller { uid: 0, gid: 0, groups: Vec::new() };
+static SUPERUSER: Caller = Caller { uid: 0, gid: 0, groups: Vec::new(), request: 0 };
 /// Owns the root directory.
-static ALICE: Caller = Caller { uid: 1000, gid: 100, groups: Vec::new() };
+static ALICE: Caller = Caller { uid: 1000, gid: 100, groups: Vec::new(), request: 0 };
 /// In Alice's group.
-static BOB: Caller = Caller { uid: 1001, gid: 100, groups: Vec::new() };
-static CAROL: Caller = Caller { uid: 1002, gid: 200, groups: Vec::new() };
+static BOB: Caller = Caller { uid: 1001, gid: 100, groups: Vec::new(), request: 0 };
+static CAROL: Caller = Caller { uid: 1002, gid: 200, groups: Vec::new(), request: 0 };
 
 /// A filesystem with one session, through which `caller` acts.
 struct Rig {
@@ -113,7 +113,8 @@ impl Rig {
     }
 
     fn open_session(&mut self, nonce: u64) -> Session {
-        typed(self.apply(Change::OpenSession(OpenSession { nonce, caches: false }))).unwrap()
+        typed(self.apply(Change::OpenSession(OpenSession { nonce, ..OpenSession::default() })))
+            .unwrap()
     }
 
     /// The next batch of the rig's session. It settles all before it.
@@ -125,6 +126,7 @@ impl Rig {
             sequence: self.last_sequence,
             settled_below: self.last_sequence,
             stripe_floor: 0,
+            kept: 0,
             operations: kinds.into_iter().map(operation).collect(),
         }
     }
@@ -158,7 +160,7 @@ impl Rig {
             kind: Some(question),
             session: self.session.id,
         };
-        typed(into_answer(super::query::answer(&self.rows, NodeId(1), query)).unwrap())
+        typed(into_answer(super::query::answer(&self.rows, query)).unwrap())
     }
 
     fn creation(&mut self, parent: u64, name: &str, mode: u32) -> Create {
@@ -219,8 +221,7 @@ impl Rig {
             length: stripe_offset,
             chunk_bytes: CHUNK_BYTES,
             protection: Some(PROTECTION),
-            generation: 1,
-            chunks: vec![Chunk { set: 1, stored_on: 0b111 }; chunks],
+            chunks: vec![Chunk { set: 1, stored_on: 0b111, ..Chunk::default() }; chunks],
         };
         Commit { stripe: Some(stripe), files: vec![FileWrites { inode, writes, mtime_ns: 7 }] }
     }
@@ -275,7 +276,7 @@ impl Rig {
     }
 
     fn reap(&mut self) {
-        self.apply(Change::Upkeep(Upkeep { reap: true, forget: Vec::new() }));
+        self.apply(Change::Upkeep(Upkeep { reap: true, ..Upkeep::default() }));
     }
 
     /// Bytes and files beneath the directory.

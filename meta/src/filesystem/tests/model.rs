@@ -145,7 +145,11 @@ fn draw_commit(rig: &mut Rig, rng: &mut fastrand::Rng, file: u64, bytes: &mut By
 fn collect(rig: &mut Rig, model: &Model) {
     rig.claim(rig.session.id, &[]);
     while rig.garbage() != Garbage::default() {
-        rig.apply(Change::Upkeep(Upkeep { reap: true, forget: rig.dead_stripes() }));
+        rig.apply(Change::Upkeep(Upkeep {
+            reap: true,
+            forget: rig.dead_stripes(),
+            ..Upkeep::default()
+        }));
     }
     let stored = model.0.values().flat_map(|node| &node.bytes).flatten().flatten();
     let used: BTreeSet<u64> = stored.map(|(stripe, _)| *stripe).collect();

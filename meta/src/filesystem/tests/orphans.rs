@@ -74,7 +74,7 @@ fn a_file_of_many_extents_is_freed_in_steps_and_is_unreadable_from_the_first() {
     rig.unlink(ROOT, "f").unwrap();
     rig.claim(rig.session.id, &[]);
     for _ in 0..3 {
-        assert_eq!(rig.garbage(), Garbage { reapable: true, dead: Vec::new() });
+        assert_eq!(rig.garbage(), Garbage { reapable: true, ..Garbage::default() });
         rig.reap();
         assert_eq!(rig.stat(file), Err(Code::Stale));
     }

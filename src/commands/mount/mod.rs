@@ -1,4 +1,7 @@
-//! `sluicefs mount`.
+//! `sluicefs mount`: a supervisor that holds the mount, and a server that it replaces when need be.
+
+mod server;
+mod supervisor;
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
@@ -7,10 +10,11 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::executor::block_on;
+use signal_hook::consts::SIGUSR2;
 use signal_hook::iterator::Signals;
-use sluicefs_client::{Filesystem, Manner, MountIdentity};
-use sluicefs_mount::Mount;
+use sluicefs_mount::Connection;
 
+use self::supervisor::Supervisor;
 use crate::config;
 use crate::process::{self, STOP_SIGNALS, Tether};
 use crate::text::printable;
@@ -33,11 +37,17 @@ pub struct Args {
     /// This process is the daemon that --daemon starts.
     #[arg(long, hide = true)]
     detached: bool,
+    /// This process is a supervisor's server.
+    #[arg(long, hide = true)]
+    serve: bool,
     #[command(flatten)]
     tether: Tether,
 }
 
 pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
+    if args.serve {
+        return server::run(args, config);
+    }
     if args.daemon && !args.detached {
         return start_daemon();
     }
@@ -51,54 +61,55 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     };
     let log = log.map(open).transpose()?;
     args.tether.tie()?;
-    process::raise_open_file_limit();
+    let is_lasting =
+        config_path.canonicalize().is_ok_and(|real| real.is_file() && !real.starts_with(&path));
+    ensure!(
+        is_lasting,
+        "the mount reads {} again whenever its server is replaced; give a file outside the mount point",
+        config_path.display()
+    );
+    let (program, cluster) = (program()?, client.connect_briefly()?);
+    block_on(cluster.find_filesystem(&args.filesystem))?;
+    drop(cluster);
 
-    let (cluster, manner) =
-        (block_on(client.connect())?, Manner { leases: true, read_only: args.read_only });
-    let filesystem = block_on(Filesystem::open_with(&cluster, &args.filesystem, manner))?;
-    let identity = MountIdentity::new(&args.filesystem, &client, config_path);
-    let served = serve(args, &filesystem, &identity, &path, log);
-    block_on(filesystem.leave());
-    served
-}
-
-fn serve(
-    args: &Args,
-    filesystem: &Filesystem,
-    identity: &MountIdentity,
-    path: &Path,
-    log: Option<File>,
-) -> Result<()> {
-    let mut signals = Signals::new(STOP_SIGNALS)?;
+    let signals = Signals::new(STOP_SIGNALS.into_iter().chain([SIGUSR2]))?;
     if args.detached {
         rustix::process::setsid()?;
         std::env::set_current_dir("/")?;
     }
-    let mount = Mount::new(filesystem.clone(), identity, path)?;
-    log.as_ref().map(rustix::stdio::dup2_stderr).transpose()?;
     process::start_logging()?;
-    let unmounted = signals.handle();
-    let server = std::thread::spawn(move || {
-        let served = mount.serve();
-        unmounted.close();
-        served
-    });
-    // Whoever started this may be waiting for the line, or may have gone.
-    let _ = writeln!(
-        io::stdout(),
-        "mounted {} on {}",
-        args.filesystem,
-        printable(path.as_os_str().as_encoded_bytes())
-    );
-    if args.detached {
-        rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
-    }
+    let mut arguments =
+        vec!["mount".into(), "--serve".into(), "--config".into(), config_path.into_os_string()];
+    arguments.extend(args.read_only.then(|| "--read-only".into()));
+    arguments.extend(["--".into(), args.filesystem.clone().into(), path.clone().into()]);
+    let connection =
+        Connection::new(&args.filesystem, &path, args.read_only, getrandom::u64()?.max(1))?;
+    let announce = || {
+        log.as_ref().map(rustix::stdio::dup2_stderr).transpose()?;
+        // Whoever started this may be waiting for the line, or may have gone.
+        _ = writeln!(
+            io::stdout(),
+            "mounted {} on {}",
+            args.filesystem,
+            printable(path.as_os_str().as_encoded_bytes())
+        );
+        if args.detached {
+            rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
+        }
+        Ok(())
+    };
+    let patience = client.options().timeout;
+    Supervisor { connection, path: &path, program, arguments, log: log.as_ref(), patience }
+        .run(signals, announce)
+}
 
-    match signals.forever().next() {
-        Some(_) => sluicefs_mount::detach(path)
-            .with_context(|| format!("can't unmount {}", path.display())),
-        None => Ok(server.join().expect("a panic aborts")?),
-    }
+/// This program by the name that it was run by, so that an upgrade can be a change of a symbolic link.
+fn program() -> Result<PathBuf> {
+    let (real, name) = (std::env::current_exe()?, std::env::args_os().next().unwrap_or_default());
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    let folders = [PathBuf::new()].into_iter().chain(std::env::split_paths(&folders));
+    let mut paths = folders.filter_map(|folder| std::path::absolute(folder.join(&name)).ok());
+    Ok(paths.find(|path| path.canonicalize().is_ok_and(|found| found == real)).unwrap_or(real))
 }
 
 /// Clears away a dead mount, and returns the folder's real path.
@@ -130,7 +141,7 @@ fn start_daemon() -> Result<()> {
     let mut arguments: Vec<_> = std::env::args_os().skip(1).collect();
     let end_of_flags = arguments.iter().position(|word| word == "--").unwrap_or(arguments.len());
     arguments.insert(end_of_flags, "--detached".into());
-    let mut command = Command::new(std::env::current_exe()?);
+    let mut command = Command::new(program()?);
     let mut daemon = command.args(arguments).stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
     let mut line = String::new();
     if BufReader::new(daemon.stdout.take().expect("it is piped")).read_line(&mut line)? == 0 {

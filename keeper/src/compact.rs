@@ -1,0 +1,173 @@
+//! Choosing what to rewrite: runs of short extents in a file, and what is left of a stripe that is
+//! mostly dead. The node that leads the filesystem does it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use sluicefs_client::Result;
+use sluicefs_proto::id::FilesystemId;
+use sluicefs_proto::limits::SHORT_EXTENT_BYTES;
+use sluicefs_proto::message::{
+    Candidate, Candidates, Code, Extent, FileMap, GetMap, GetStripe, ListCandidates,
+    ListReferences, References, Stripe, Stripes, Upkeep, query,
+};
+
+use crate::rewrite::Rewriter;
+use crate::sweep::is_nearly_full;
+use crate::{IDLE, Keeper};
+
+/// What is never left alone is compacted after this many times `compact_after`.
+const PATIENCE: u32 = 10;
+/// The shortest run that is worth joining.
+const RUN_EXTENTS: usize = 8;
+/// Less than this would free no block.
+const FEWEST_DEAD_BYTES: u32 = 8 << 10;
+/// A stripe with more is left alone, which bounds the keeper's memory.
+const MAX_REFERENCES: usize = 1 << 20;
+
+impl Keeper {
+    pub(crate) async fn keep_compacting(&self) {
+        let mut due = Duration::ZERO;
+        loop {
+            self.clock().sleep(IDLE).await;
+            let is_urgent = is_nearly_full(&(self.report)());
+            if !is_urgent && self.clock().now() < due {
+                continue;
+            }
+            for filesystem in self.led() {
+                // A fragmented file's rewrite leaves many stripes dead that are now only thin.
+                for files in [true, false] {
+                    if let Err(error) = self.compact(filesystem, files, is_urgent && !files).await {
+                        tracing::warn!("can't compact filesystem {filesystem} for now: {error}");
+                    }
+                }
+            }
+            due = self.clock().now() + self.settings.compact_after / 2;
+        }
+    }
+
+    fn is_due(&self, candidate: &Candidate, is_urgent: bool) -> bool {
+        let age = |then_ns: i64| Duration::from_nanos(self.clock().unix_ns().abs_diff(then_ns));
+        let wait = if is_urgent {
+            IDLE.min(self.settings.compact_after)
+        } else {
+            self.settings.compact_after
+        };
+        age(candidate.last_ns) >= wait || age(candidate.first_ns) >= wait.saturating_mul(PATIENCE)
+    }
+
+    async fn compact(&self, filesystem: FilesystemId, files: bool, is_urgent: bool) -> Result<()> {
+        let mut after = 0;
+        while self.led().contains(&filesystem) {
+            let list = query::Kind::ListCandidates(ListCandidates { files, after });
+            let Candidates { mut candidates } = self.query(filesystem, list).await?;
+            let Some(last) = candidates.last() else { break };
+            after = last.id;
+            candidates.retain(|candidate| self.is_due(candidate, is_urgent));
+            let mut rewriter = Rewriter::new(self, filesystem, is_urgent);
+            for candidate in &candidates {
+                if files {
+                    self.gather_runs(filesystem, candidate.id, &mut rewriter).await?;
+                } else {
+                    self.gather_remains(filesystem, candidate.id, &mut rewriter).await?;
+                }
+            }
+            rewriter.flush().await?;
+            if !candidates.is_empty() && !rewriter.has_skipped {
+                let mut upkeep = Upkeep::default();
+                *(if files {
+                    &mut upkeep.compacted_files
+                } else {
+                    &mut upkeep.compacted_stripes
+                }) = candidates;
+                self.record(filesystem, upkeep).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn gather_runs(
+        &self,
+        filesystem: FilesystemId,
+        inode: u64,
+        rewriter: &mut Rewriter<'_>,
+    ) -> Result<()> {
+        // The start of a run is held back until the run is known to be long enough.
+        let (mut held, mut length, mut end) = (Vec::<(Extent, Stripe)>::new(), 0, 0);
+        let mut offset = 0;
+        while offset != u64::MAX {
+            let map: FileMap = match self
+                .query(filesystem, query::Kind::GetMap(GetMap { inode, offset }))
+                .await
+            {
+                Err(error) if matches!(error.code(), Some(Code::Stale | Code::NotFound)) => break,
+                map => map?,
+            };
+            let stripes: BTreeMap<u64, &Stripe> =
+                map.stripes.iter().map(|it| (it.id, it)).collect();
+            for extent in map.extents.iter().filter_map(|extent| extent.clip(offset, u64::MAX)) {
+                let is_short = extent.length < SHORT_EXTENT_BYTES;
+                if !is_short || extent.offset != end {
+                    (held, length) = (Vec::new(), 0);
+                }
+                end = extent.end();
+                if is_short {
+                    held.push((extent, stripes[&extent.stripe].clone()));
+                    length += 1;
+                }
+                if length >= RUN_EXTENTS {
+                    for (extent, stripe) in std::mem::take(&mut held) {
+                        for part in rewriter.cut(extent) {
+                            rewriter.push(inode, part, &stripe).await?;
+                        }
+                    }
+                }
+            }
+            offset = map.end;
+        }
+        Ok(())
+    }
+
+    async fn gather_remains(
+        &self,
+        filesystem: FilesystemId,
+        id: u64,
+        rewriter: &mut Rewriter<'_>,
+    ) -> Result<()> {
+        let found: Stripes =
+            self.query(filesystem, query::Kind::GetStripe(GetStripe { stripe: id })).await?;
+        let Some(stripe) = found.stripes.first() else { return Ok(()) };
+        let (mut parts, mut after) = (Vec::<(u64, Extent)>::new(), Vec::new());
+        loop {
+            let list = query::Kind::ListReferences(ListReferences { stripe: id, after });
+            let References { references, next } = self.query(filesystem, list).await?;
+            for reference in references {
+                parts.extend(
+                    rewriter
+                        .cut(reference.extent.unwrap_or_default())
+                        .map(|it| (reference.inode, it)),
+                );
+            }
+            if parts.len() > MAX_REFERENCES {
+                return Ok(());
+            }
+            if next.is_empty() {
+                break;
+            }
+            after = next;
+        }
+        parts.sort_by_key(|(_, part)| part.stripe_offset);
+        let (mut live_bytes, mut end) = (0, 0);
+        for (_, part) in &parts {
+            let part_end = part.stripe_offset + part.length;
+            live_bytes += part_end.saturating_sub(part.stripe_offset.max(end));
+            end = end.max(part_end);
+        }
+        if stripe.length - live_bytes >= live_bytes.max(FEWEST_DEAD_BYTES) {
+            for (inode, part) in parts {
+                rewriter.push(inode, part, stripe).await?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,50 @@
+//! `sluicefs device add`: formatting a drive for a node, which may be running.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use sluicefs_target::device::vfio::PciAddress;
+use sluicefs_target::{Drive, FormatOptions};
+use toml_edit::DocumentMut;
+
+use super::node::device_path;
+use crate::config::{self, Size};
+use crate::text::say;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A block device, a file to make, or vfio:ADDRESS
+    path: PathBuf,
+    /// The size of a file [default: the config's `device_size`]
+    #[arg(long)]
+    size: Option<Size>,
+    /// Erase whatever it holds
+    #[arg(long)]
+    force: bool,
+}
+
+pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
+    let config = config.node()?;
+    let path = if PciAddress::in_path(&args.path).is_some() {
+        args.path.clone()
+    } else {
+        std::path::absolute(&args.path)?
+    };
+    let name = path.strip_prefix(config.path("".as_ref())).unwrap_or(&path);
+    let name =
+        name.to_str().context("the device's path is not UTF-8, which a config can't hold")?;
+    let mut document: DocumentMut = std::fs::read_to_string(&config.file)?.parse()?;
+    if !config.devices.iter().any(|listed| device_path(&config, listed) == path) {
+        document["devices"].as_array_mut().context("`devices` is not a list")?.push(name);
+    }
+
+    let create_bytes = args.size.or(config.device_size).map(|size| size.0);
+    let id = Drive::format(
+        &path,
+        &FormatOptions { cluster: config.cluster.0, create_bytes, force: args.force },
+    )?
+    .id();
+    // A running node looks at its devices again whenever this file is written.
+    config::write_private(&config.file, &document.to_string())?;
+    say(format_args!("added device {id} to node {}", config.id))
+}

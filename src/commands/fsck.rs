@@ -1,0 +1,53 @@
+//! `sluicefs fsck`.
+
+use std::io::{self, Write};
+
+use anyhow::{Result, ensure};
+use futures::executor::block_on;
+use sluicefs_keeper::fsck::{Depth, Fault, Totals, check};
+
+use crate::config;
+use crate::location::Remotes;
+use crate::text::{printable, say, size};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Its name
+    filesystem: String,
+    /// Check that each shard is there, without reading all of it
+    #[arg(long)]
+    quick: bool,
+}
+
+pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
+    let name = args.filesystem.trim_end_matches([':', '/']);
+    let remote = Remotes::new(config).open(name)?;
+    let (mut faults, mut printed) = (0_u64, Ok(()));
+    let print = |path: &[u8], fault| {
+        let why = match fault {
+            Fault::Records(why) => format!("damaged: {why}"),
+            Fault::Lost(bytes) => format!("damaged: up to {} of it is lost", size(bytes)),
+            Fault::OutOfReach(bytes) => {
+                format!("unreadable: {} of it is on devices that are down", size(bytes))
+            }
+        };
+        faults += 1;
+        if printed.is_ok() {
+            printed = writeln!(io::stdout(), "{name}:{}: {why}", printable(path));
+        }
+    };
+    let depth = if args.quick { Depth::Quick } else { Depth::Full };
+    let Totals { directories, files, bytes, bad_shards, unreached_shards } =
+        block_on(check(remote.filesystem.cluster(), remote.filesystem.id(), depth, print))?;
+    printed?;
+    say(format_args!(
+        "checked {files} files of {} in {} folders: {bad_shards} bad shards, {unreached_shards} out of reach",
+        size(bytes),
+        directories + 1
+    ))?;
+    ensure!(
+        faults == 0,
+        "{faults} files can't be read whole; bring back what is down, then restore or delete the rest"
+    );
+    Ok(())
+}

@@ -1,0 +1,91 @@
+//! `sluicefs node`: running a node, and changing which nodes there are.
+
+mod add;
+mod devices;
+mod first_start;
+mod metadata;
+mod recover;
+mod serve;
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Result, ensure};
+use sluicefs_proto::message::ChangeDuty;
+
+pub use self::devices::device_path;
+pub use self::first_start::bootstrap;
+pub(super) use self::serve::{REMOVED, hold};
+use super::duty::{self, Part};
+use crate::config::{self, Interval};
+use crate::text::say;
+
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    serve: serve::Args,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Write a new node's folder, with a new id and the credentials of the node that --config names
+    Add(add::Args),
+    /// Move a node's data and votes to the others, and wait until that is done
+    Drain {
+        /// The node's id
+        id: u64,
+        #[command(flatten)]
+        flags: duty::DrainFlags,
+    },
+    /// Drain a node, and then take it out of the cluster for good
+    Remove {
+        /// The node's id
+        id: u64,
+        #[command(flatten)]
+        flags: duty::RemoveFlags,
+    },
+    /// Hold repair off while a node is down on purpose
+    Maintenance {
+        /// The node's id
+        id: u64,
+        /// For how long
+        #[arg(long = "for", value_name = "TIME", default_value = "1h")]
+        length: Interval,
+        /// End it now
+        #[arg(long, conflicts_with = "length")]
+        end: bool,
+    },
+    /// After most voters are gone for good: let this stopped node go on without them
+    Recover(recover::Args),
+}
+
+pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
+    match &args.command {
+        None => serve::run(&args.serve, config),
+        Some(Command::Add(args)) => add::run(args, config),
+        Some(Command::Drain { id, flags }) => duty::drain(config, Part::Node(*id), flags),
+        Some(Command::Remove { id, flags }) => duty::remove(config, Part::Node(*id), flags),
+        Some(Command::Maintenance { id, length, end }) => {
+            maintain(config, *id, (!end).then_some(length.0))
+        }
+        Some(Command::Recover(args)) => recover::run(args, config),
+    }
+}
+
+fn maintain(config: &config::Flag, node: u64, length: Option<Duration>) -> Result<()> {
+    const LONGEST: Duration = Duration::from_secs(30 * 24 * 3600);
+    ensure!(length.is_none_or(|it| it <= LONGEST), "--for is over 30 days; drain the node instead");
+    let until = length.map(|length| SystemTime::now() + length);
+    let maintenance_until =
+        Some(until.map_or(Ok(0), |it| {
+            it.duration_since(SystemTime::UNIX_EPOCH).map(|it| it.as_secs())
+        })?);
+    let cluster = config.client()?.connect_briefly()?;
+    duty::change(&cluster, ChangeDuty { node, maintenance_until, ..ChangeDuty::default() })?;
+    match until.map(humantime::format_rfc3339_seconds) {
+        Some(until) => say(format_args!("node {node} may be down until {until} with no repair")),
+        None => say(format_args!("node {node} is out of maintenance")),
+    }
+}

@@ -1,0 +1,137 @@
+//! Repair and compaction beside writers and readers, and nodes that are slow or out of reach.
+
+use std::time::Duration;
+
+use futures::join;
+use sluicefs_client::Position;
+use sluicefs_proto::message::Protection;
+
+use super::{UPKEEP, play, play_with};
+use crate::checks::{pattern, read_all};
+use crate::world::{Event, FILESYSTEM_GROUP, Machine, Settings, World};
+
+const REPAIR_AFTER: Duration = Duration::from_secs(4);
+/// The most that a job is held up by a node that has gone silent.
+const STALL: Duration = Duration::from_secs(5);
+const PROTECTIONS: [Protection; 2] = [Protection::copies(3), Protection::code(2, 1)];
+
+fn on_four_nodes(protection: Protection) -> impl Fn(Settings) -> Settings {
+    move |settings| Settings { nodes: 4, protection, repair_after: REPAIR_AFTER, ..settings }
+}
+
+#[test]
+fn a_commit_that_names_a_set_which_repair_has_emptied_is_accepted_and_repaired() {
+    for protection in PROTECTIONS {
+        play_with(on_four_nodes(protection), |world, [writer, reader]| async move {
+            let bytes = pattern(1, 600_000);
+            let closing = writer.close_slowly(writer.begin("slow", &bytes).await.unwrap()).await;
+            world.destroy(0);
+            world.sleep(REPAIR_AFTER + UPKEEP).await;
+            assert_eq!(world.counted(Event::ChunkRepaired), 0);
+            writer.link.release();
+            assert_eq!(closing.await, Some(Ok(())));
+            world.sleep(UPKEEP).await;
+
+            world.crash_node(1);
+            assert!(reader.load("slow").await.unwrap() == bytes);
+            world.start_node(1);
+            assert!(world.counted(Event::ChunkRepaired) > 0);
+        });
+    }
+}
+
+#[test]
+fn a_node_that_was_briefly_down_is_sent_only_what_it_missed() {
+    play(|world, [writer, _]| async move {
+        writer.save("before", &pattern(1, 300_000)).await.unwrap();
+        let shards = world.shard_count();
+        world.crash_node(2);
+        writer.save("meanwhile", b"one chunk").await.unwrap();
+        world.start_node(2);
+        world.sleep(UPKEEP).await;
+        assert_eq!((world.counted(Event::ChunkRepaired), world.shard_count()), (1, shards + 3));
+    });
+}
+
+async fn wait_for_rewrite(world: &World) {
+    world.wait_for("compaction", UPKEEP * 4, || world.counted(Event::StripeRewritten) > 0).await;
+}
+
+#[test]
+fn compaction_keeps_an_overwrite_that_it_races_and_an_old_map_still_reads() {
+    play(|world, [writer, reader]| async move {
+        let mut bytes = pattern(1, 200_000);
+        let id = writer.save("file", &bytes).await.unwrap();
+        let file = writer.open(id).await.unwrap();
+        let scatter = |_| async move {
+            for offset in (0..200_000).step_by(4000) {
+                file.write(Position::At(offset), b"scattered").await?;
+            }
+            file.close().await
+        };
+        writer.run(scatter).await.unwrap();
+        bytes.chunks_mut(4000).for_each(|part| part[..9].copy_from_slice(b"scattered"));
+        let early = reader.open(id).await.unwrap();
+
+        // The copy is stored, and so has been read, before the overwrite commits.
+        let (shards, late) =
+            (world.shard_count(), writer.change(id, Position::At(4004), b"late").await);
+        let closing = writer.close_slowly(late).await;
+        let keepers = || world.nodes.iter().filter_map(|node| node.keeper());
+        keepers().for_each(|keeper| keeper.hold.lock().catches = Some(super::is_rewrite));
+        world
+            .wait_for("a rewrite", UPKEEP * 4, || {
+                keepers().any(|it| !it.hold.lock().caught.is_empty())
+            })
+            .await;
+        assert!(world.shard_count() > shards + 3);
+        writer.link.release();
+        assert_eq!(closing.await, Some(Ok(())));
+        keepers().for_each(|keeper| keeper.release());
+        wait_for_rewrite(&world).await;
+        world.sleep(UPKEEP * 2).await;
+
+        bytes[4004..][..4].copy_from_slice(b"late");
+        assert!(reader.run(|_| async move { read_all(&early).await }).await.unwrap() == bytes);
+        assert!(world.counted(Event::ShardCollected) > 0);
+    });
+}
+
+#[test]
+fn reads_and_writes_go_round_a_node_that_is_paused() {
+    for protection in PROTECTIONS {
+        play_with(on_four_nodes(protection), |world, [writer, reader]| async move {
+            let bytes = pattern(1, 600_000);
+            writer.save("before", &bytes).await.unwrap();
+            let node = (0..4).find(|&node| world.leader(FILESYSTEM_GROUP) != Some(node)).unwrap();
+            let work = async {
+                let began = world.now();
+                assert!(reader.load("before").await.unwrap() == bytes);
+                writer.save("meanwhile", &bytes).await.unwrap();
+                assert!(world.now() < began + STALL);
+            };
+            join!(world.executor.pause(world.nodes[node].process().unwrap(), STALL * 4), work);
+        });
+    }
+}
+
+#[test]
+fn a_client_that_is_cut_off_from_the_leader_alone_goes_through_a_follower() {
+    play(|world, [writer, reader]| async move {
+        writer.save("before", b"bytes").await.unwrap();
+        let (client, leader) =
+            (Machine::Client(writer.side), Machine::Node(world.leader(FILESYSTEM_GROUP).unwrap()));
+        let work = async {
+            for round in 0..60 {
+                let began = world.now();
+                writer.save(&round.to_string(), b"bytes").await.unwrap();
+                assert!(world.now() < began + STALL, "round {round}");
+                world.sleep(Duration::from_secs(1)).await;
+            }
+        };
+        let directions = [(client, leader), (leader, client)];
+        join!(world.cut(&directions, Duration::from_secs(70)), work);
+        assert_eq!(reader.load("59").await.unwrap(), b"bytes");
+        assert!(!writer.has_lost_its_session().await);
+    });
+}
