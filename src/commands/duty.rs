@@ -219,7 +219,8 @@ impl Found {
         ensure!(!is_cancelled, "the drain of {} has been cancelled", self.part);
         let votes =
             |voters: &[u64]| matches!(self.part, Part::Node(node) if voters.contains(&node));
-        let (mut shards, mut has_vote, mut is_retired) = (0, votes(&described.voters), true);
+        let (mut shards, mut has_vote, mut is_retired) =
+            (0, votes(&described.voters) || votes(&[described.leader]), true);
         for filesystem in &described.filesystems {
             let summary = block_on(cluster.summarize(FilesystemId(filesystem.id).into()))?;
             for set in &summary.sets {
@@ -232,7 +233,7 @@ impl Found {
                     .map(|(_, count)| count)
                     .sum::<u64>();
             }
-            has_vote |= votes(&summary.voters);
+            has_vote |= votes(&summary.voters) || votes(&[summary.leader]);
             is_retired &=
                 self.devices.iter().all(|device| summary.retired_devices.contains(device));
         }

@@ -84,8 +84,12 @@ async fn drain(world: &Arc<World>, node: usize) {
             observer.describe().await.unwrap(),
             observer.summarize(FILESYSTEM_GROUP).await.unwrap(),
         );
-        let votes =
-            cluster.voters.iter().chain(&summary.voters).any(|&voter| voter == id_of(node).0);
+        let votes = cluster
+            .voters
+            .iter()
+            .chain(&summary.voters)
+            .chain([&cluster.leader, &summary.leader])
+            .any(|&voter| voter == id_of(node).0);
         if !votes && summary.retired_devices.contains(&device) {
             break;
         }

@@ -25,7 +25,14 @@ impl Replica {
             return;
         }
         let now = self.members();
-        let Some((node, change)) = self.next_change(&now, wanted) else { return };
+        // It may have been elected before it knew that its vote had been taken away.
+        let demotion = (self.config.node, ConfChangeType::AddLearnerNode);
+        let step = if now.voters.contains(&self.config.node) {
+            self.next_change(&now, wanted)
+        } else {
+            Some(demotion)
+        };
+        let Some((node, change)) = step else { return };
         if node == self.config.node {
             info!(group = %self.config.group, "stepping down, to stop voting");
             self.raft.raft.become_follower(self.term(), INVALID_ID);
