@@ -98,7 +98,9 @@ fn a_restarted_target_serves_the_same_shards_on_the_same_port() {
     assert!(bytes_of(client.call(to, get(shard(3), 0, 1 << 20))).unwrap() == data(3, 1 << 20));
     assert_eq!(client.error(to, get(shard(2), 0, 1)), Some(ShardError::NotFound));
     let allocated_bytes = std::os::unix::fs::MetadataExt::blocks(&path.metadata().unwrap()) * 512;
-    assert!(allocated_bytes < 16 << 20, "the file is no longer sparse");
+    // The journal has its room from the start, so that a full disk can't stop a delete.
+    let journal_bytes = path.metadata().unwrap().len() - usage[0].capacity_bytes;
+    assert!(allocated_bytes < journal_bytes + (16 << 20), "the file is no longer sparse");
 }
 
 #[test]
