@@ -5,8 +5,9 @@ use std::time::Duration;
 use futures::join;
 use sluicefs_client::Position;
 use sluicefs_proto::message::Protection;
+use sluicefs_proto::message::operation::Kind;
 
-use super::{UPKEEP, play, play_with};
+use super::{UPKEEP, has_operation, play, play_with};
 use crate::checks::{pattern, read_all};
 use crate::world::{Event, FILESYSTEM_GROUP, Machine, Settings, World};
 
@@ -50,6 +51,22 @@ fn a_node_that_was_briefly_down_is_sent_only_what_it_missed() {
         world.start_node(2);
         world.sleep(UPKEEP).await;
         assert_eq!((world.counted(Event::ChunkRepaired), world.shard_count()), (1, shards + 3));
+    });
+}
+
+#[test]
+fn a_sweep_spares_what_repair_has_put_and_not_yet_recorded() {
+    play(|world, [writer, _]| async move {
+        world.crash_node(2);
+        writer.save("meanwhile", b"one chunk").await.unwrap();
+        world.start_node(2);
+        let keepers = || world.nodes.iter().filter_map(|node| node.keeper());
+        let is_relocation = |ask: &_| has_operation(ask, |kind| matches!(kind, Kind::Relocate(_)));
+        keepers().for_each(|keeper| keeper.hold.lock().catches = Some(is_relocation));
+        world.wait_for("the third copy", UPKEEP, || world.shard_count() == 3).await;
+        world.sleep(UPKEEP).await;
+        assert_eq!((world.counted(Event::ChunkRepaired), world.shard_count()), (0, 3));
+        keepers().for_each(|keeper| keeper.release());
     });
 }
 

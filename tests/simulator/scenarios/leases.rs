@@ -13,7 +13,7 @@ use super::{UPKEEP, play};
 use crate::world::{Client, FILESYSTEM_GROUP, Machine, USER};
 
 const QUIET: Duration = Duration::from_secs(1);
-const LOCK: Lock = Lock {
+pub const LOCK: Lock = Lock {
     session: 0,
     owner: 1,
     whole_file: true,

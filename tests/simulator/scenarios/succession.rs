@@ -1,22 +1,12 @@
 //! A client takes over from the one that died before it.
 
-use sluicefs_client::{Caller, Filesystem, Lock, OpenOptions, Succeed};
+use sluicefs_client::{Caller, Filesystem, OpenOptions, Succeed};
 use sluicefs_proto::message::{Applied, Code, LockHolder};
 
+use super::leases::LOCK;
 use super::{ROOT, UPKEEP, play};
 use crate::checks::read_all;
 use crate::world::{Client, USER};
-
-const LOCK: Lock = Lock {
-    session: 0,
-    owner: 1,
-    whole_file: true,
-    exclusive: true,
-    first: 0,
-    last: u64::MAX,
-    pid: 0,
-    lingers: false,
-};
 
 async fn restart(client: &Client) -> Client {
     client.world.crash_client(client.side);
