@@ -34,6 +34,8 @@ const PATIENCE_STEP: Duration = Duration::from_millis(500);
 const FRESH_MAP: Duration = Duration::from_secs(1);
 /// How long calls go through a follower before the leader is tried again.
 const RELAY_FOR: Duration = Duration::from_secs(20);
+/// How long a node that has left a call unanswered is given no new chunks.
+const SUSPECT_FOR: Duration = Duration::from_secs(3);
 const MIN_CHUNK_BYTES: usize = 4 << 10;
 
 /// A handle on a cluster. Clones share their connections.
@@ -47,6 +49,8 @@ struct Shared {
     leaders: Mutex<BTreeMap<GroupId, SocketAddr>>,
     /// The followers that stand in `leaders` for one that is out of reach, and until when.
     relays: Mutex<BTreeMap<(GroupId, SocketAddr), Duration>>,
+    /// When each node last left a call unanswered.
+    silences: Mutex<BTreeMap<SocketAddr, Duration>>,
     /// Fires when `leaders` gains an address.
     leader_found: Event,
     map: Mutex<Arc<Map>>,
@@ -58,6 +62,8 @@ struct Map {
     targets: BTreeMap<DeviceId, SocketAddr>,
     voters: BTreeMap<GroupId, Vec<SocketAddr>>,
     controls: Vec<SocketAddr>,
+    /// The control address of each device's node.
+    owners: BTreeMap<DeviceId, SocketAddr>,
     removed: Vec<u64>,
     rdma_ports: Vec<Port>,
 }
@@ -76,13 +82,14 @@ impl Cluster {
         if !(MIN_CHUNK_BYTES..=MAX_SHARD_BYTES).contains(&options.chunk_bytes) {
             return Err(Error::Setup("a chunk must be from 4 KiB to 4 MiB".into()));
         }
-        let (leaders, relays, leader_found, map) = Default::default();
+        let (leaders, relays, silences, leader_found, map) = Default::default();
         Ok(Self(Arc::new(Shared {
             environment,
             options,
             seeds: nodes,
             leaders,
             relays,
+            silences,
             leader_found,
             map,
         })))
@@ -132,6 +139,9 @@ impl Cluster {
         let mut controls = BTreeMap::<u64, SocketAddr>::new();
         for node in cluster.nodes.iter().filter_map(|status| status.node.as_ref()) {
             controls.extend(node.control_address.parse().map(|address| (node.id, address)));
+            if let Some(&control) = controls.get(&node.id) {
+                map.owners.extend(node.devices.iter().map(|device| (DeviceId(device.id), control)));
+            }
             if let Ok(target) = node.fabric_address.parse::<SocketAddr>() {
                 let ports: Vec<Port> =
                     node.ports.iter().filter_map(|port| Port::parse(port)).collect();
@@ -242,6 +252,7 @@ impl Cluster {
                 None => {
                     unreached.extend((!unreached.contains(&node)).then_some(node));
                     patience += PATIENCE_STEP;
+                    self.0.silences.lock().insert(node, self.environment().clock.now());
                     "it is silent".into()
                 }
             };
@@ -309,6 +320,14 @@ impl Cluster {
     pub fn locate(&self, device: DeviceId) -> Option<DeviceAddress> {
         let target = *self.0.map.lock().targets.get(&device)?;
         Some(DeviceAddress { target, device })
+    }
+
+    /// Whether the device's node has just left a call unanswered. Whoever has waited that out should
+    /// not wait as long again to learn the same of the device.
+    pub(crate) fn suspects(&self, device: DeviceId) -> bool {
+        let owner = self.0.map.lock().owners.get(&device).copied();
+        let silence = owner.and_then(|owner| self.0.silences.lock().get(&owner).copied());
+        silence.is_some_and(|then| self.environment().clock.now() < then + SUSPECT_FOR)
     }
 
     /// Whether the device had been removed for good by then.

@@ -61,7 +61,7 @@ impl StripeIo {
             let cause = cause.copied().unwrap_or(ShardError::Unreachable);
             if cause == ShardError::Conflict || !retry.pause().await {
                 let shard = self.shard(stripe, index, 0);
-                return Err(if no_space {
+                return Err(if no_space || full.is_some() && cause != ShardError::Conflict {
                     Error::NoSpace
                 } else {
                     Error::NotStored { shard, cause }
@@ -102,7 +102,7 @@ impl StripeIo {
                 let mut best = |is_shunned: &dyn Fn(DeviceId) -> bool| {
                     forms.iter().find_map(|&form| attempt.choose(&placement, form, is_shunned))
                 };
-                best(&|device| health.is_silent(now, device))
+                best(&|device| health.is_silent(now, device) || self.cluster.suspects(device))
                     .or_else(|| best(&|_| false).filter(|_| !shuns_silent))
             };
             match choice {

@@ -133,6 +133,21 @@ fn reads_and_writes_go_round_a_node_that_is_paused() {
 }
 
 #[test]
+fn a_writer_that_has_waited_out_a_silent_leader_does_not_wait_for_its_device_too() {
+    play(|world, [writer, _]| async move {
+        writer.save("before", b"bytes").await.unwrap();
+        let leader = &world.nodes[world.leader(FILESYSTEM_GROUP).unwrap()];
+        let work = async {
+            let file = writer.begin("meanwhile", b"bytes").await.unwrap();
+            let created = world.now();
+            writer.run(|_| file.close()).await.unwrap();
+            assert!(world.now() < created + Duration::from_secs(1));
+        };
+        join!(world.executor.pause(leader.process().unwrap(), STALL * 2), work);
+    });
+}
+
+#[test]
 fn a_client_that_is_cut_off_from_the_leader_alone_goes_through_a_follower() {
     play(|world, [writer, reader]| async move {
         writer.save("before", b"bytes").await.unwrap();
