@@ -123,7 +123,8 @@ def stopped(binary: str, parent: Path) -> str:
         descriptors: list[int] = []
         with cluster(binary, parent) as dev, ThreadPoolExecutor(1) as pool:
             a, b = dev.folder / "a", dev.folder / "b"
-            _, holder = (pid for pid in dev.processes() if f"\0{b}\0" in proc(pid, "cmdline"))
+            servers = (pid for pid in dev.processes() if "\0--serve\0" in proc(pid, "cmdline"))
+            (holder,) = (pid for pid in servers if proc(pid, "cmdline").endswith("/b\0"))
             call = hold(a, b)
             os.kill(holder, signal.SIGSTOP)
             try:
