@@ -14,6 +14,9 @@ from hosts import ADDRESSES, CLIENTS, FILESYSTEMS, NODES, Hosts, wait_for
 from jobs import Job
 
 STALL_SECONDS = 5
+# TCP backs off, so a link stays silent for up to as long again as it was cut, or until a node makes
+# a new one. A fault in that time would be a second, and could take the quorum.
+BACK_OFF_SECONDS = 6
 
 
 def kill(hosts, node, seconds):
@@ -37,6 +40,7 @@ def partition(hosts, node, seconds, others=ADDRESSES, outward=True, inward=True)
     time.sleep(seconds)
     for direction in directions:
         hosts.mend(*direction)
+    time.sleep(min(seconds, BACK_OFF_SECONDS))
 
 
 def mute(hosts, node, seconds):
