@@ -22,8 +22,6 @@ use crate::world::{Event, Report, Settings, World};
 
 const SEEDS_VARIABLE: &str = "SLUICEFS_SIM_SEEDS";
 const DEFAULT_SEEDS: Range<u64> = 0..200;
-/// One in this many of those runs twice.
-const REPLAY_STEP: u64 = 4;
 /// Each kind of event must happen in at least this many of the default seeds.
 const MIN_SEEDS_PER_EVENT: usize = 3;
 /// No more seeds start once this many have failed.
@@ -37,10 +35,8 @@ fn parse_seeds(text: &str) -> Option<Range<u64>> {
 
 fn run(seed: u64, is_verbose: bool) -> Report {
     let first = World::run(Settings { is_verbose, ..Settings::drawn(seed) }, checks::run_all);
-    if is_verbose || DEFAULT_SEEDS.contains(&seed) && seed.is_multiple_of(REPLAY_STEP) {
-        let second = World::run(Settings::drawn(seed), checks::run_all);
-        assert_eq!(first, second, "the seed does not replay exactly");
-    }
+    let second = World::run(Settings::drawn(seed), checks::run_all);
+    assert_eq!(first, second, "the seed does not replay exactly");
     first
 }
 
