@@ -1,7 +1,10 @@
-//! Each FUSE operation as a client call.
+//! The one implementation of `fuser`'s trait, which turns each request into a client call. What
+//! takes more than that is in the modules below.
 
 mod changes;
+mod files;
 mod locks;
+mod names;
 mod replies;
 
 use std::collections::HashMap;
@@ -21,28 +24,22 @@ use fuser::{
 use futures::future::OptionFuture;
 use parking_lot::Mutex;
 use sluicefs_client::{
-    Allocate, Caller, Error, File, Filesystem, InodeId, Lock, MountIdentity, NewMode, Position,
-    Rename, SetAttributes, SetXattr, Sought,
+    Allocate, Error, File, Filesystem, InodeId, Lock, MountIdentity, NewMode, Rename,
+    SetAttributes, SetXattr, Sought,
 };
-use sluicefs_proto::limits::MAX_NAME_BYTES;
-use sluicefs_proto::message::Code;
 
-use self::changes::{done, reopen, stat};
-use self::replies::{empty, send_listing, xattr};
-use crate::attributes::{new_time, open_options};
+use self::changes::{done, stat};
+use self::files::Write;
+use self::replies::{empty, space, xattr};
+use crate::attributes::new_time;
 use crate::caller::Process;
 use crate::dispatch::{Dispatcher, errno};
-use crate::handles::{Handles, Work};
+use crate::handles::Handles;
 use crate::invalidation::Invalidator;
 use crate::loans::Loans;
 
-/// Of an entry with its attributes.
-const MIN_DIRENT_BYTES: usize = 160;
 /// The answer to a copy has 32 bits for its length.
 const MAX_COPY_BYTES: u64 = 1 << 31;
-const STATFS_BLOCK_BYTES: u32 = 4096;
-/// There is no limit on files, but `df -i` wants a number.
-const STATFS_FREE_FILES: u64 = 1 << 32;
 /// None of these is stored, and the kernel asks for one before most writes.
 const SECURITY_XATTRS: &[u8] = b"security.";
 
@@ -71,6 +68,7 @@ macro_rules! as_caller {
         })
     }};
 }
+use as_caller;
 
 fn id(node: INodeNo) -> InodeId {
     InodeId(node.0)
@@ -269,24 +267,7 @@ impl fuser::Filesystem for Operations {
             no_replace: flags.contains(RenameFlags::RENAME_NOREPLACE),
             exchange: flags.contains(RenameFlags::RENAME_EXCHANGE),
         };
-        let places = [(id(new_parent), op.new_name.clone()), (id(parent), op.name.clone())];
-        let (fs, loans, thread) = (self.filesystem.clone(), Arc::clone(&self.loans), request.pid());
-        let call = Process::of(request).call(move |caller| {
-            let (fs, op) = (fs.clone(), op.clone());
-            async move { fs.rename_as(&caller, op).await }
-        });
-        // The kernel holds no loan of an earlier server's, so there is none to move.
-        let again = |_, _| async { Ok(Vec::new()) };
-        self.change(request, call, again, move |result| match result {
-            Ok(moved) => {
-                let mut lender = loans.lender(thread);
-                for (inode, (parent, name)) in moved.iter().rev().zip(&places) {
-                    lender.moved(*parent, name, inode);
-                }
-                reply.ok();
-            }
-            Err(errno) => reply.error(errno),
-        });
+        self.move_name(request, op, reply);
     }
 
     fn link(
@@ -307,21 +288,7 @@ impl fuser::Filesystem for Operations {
     }
 
     fn open(&self, request: &Request, node: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        let options = open_options(flags.0);
-        let call = as_caller!(self, request, |fs, caller| fs.open_file(&caller, id(node), options));
-        let (handles, opener) = (Arc::clone(&self.handles), Process::of(request));
-        let answer = move |result| match result {
-            Ok(file) => {
-                let (handle, flags) = handles.lock().add_file(opener, file, flags.0);
-                reply.opened(handle, flags);
-            }
-            Err(errno) => reply.error(errno),
-        };
-        if options.truncate {
-            self.change(request, call, |fs, inode| reopen(fs, opener, inode, options), answer);
-        } else {
-            self.dispatcher.run(request, call, answer);
-        }
+        self.open_file(request, node, flags.0, reply);
     }
 
     fn create(
@@ -336,16 +303,13 @@ impl fuser::Filesystem for Operations {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        let (options, mode) = (open_options(flags), NewMode { permissions: mode, umask });
-        let call = as_caller!(self, request, |fs, caller, name| async {
-            match fs.create_file(&caller, id(parent), &name, mode, options).await {
-                // Another mount has just put a link there. ESTALE makes the kernel look again.
-                Err(Error::LinkLoop) => Err(Code::Stale.into()),
-                result => result,
-            }
-        });
-        let again = |fs, inode| reopen(fs, Process::of(request), inode, options);
-        self.change(request, call, again, self.created(request, (parent, name), flags, reply));
+        self.create_file(
+            request,
+            (parent, name),
+            NewMode { permissions: mode, umask },
+            flags,
+            reply,
+        );
     }
 
     fn read(
@@ -380,41 +344,12 @@ impl fuser::Filesystem for Operations {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        // The kernel picks an append's offset from a size that another mount may have changed.
         let is_mapped = write_flags.contains(WriteFlags::FUSE_WRITE_CACHE);
-        let appends = flags.0 & libc::O_APPEND != 0 && !is_mapped;
-        let position = if appends { Position::End } else { Position::At(offset) };
-        // The kernel follows such a write with FSYNC only if the handle is not direct.
-        let is_synchronous = flags.0 & libc::O_DSYNC != 0;
-        let written = u32::try_from(data.len()).expect("a request's length is 32 bits");
-        let answer = move |result: Result<(), Errno>| match result {
-            // The bytes were taken, so a program that saw EINTR would append them twice.
-            Err(Errno::EINTR) if is_synchronous => reply.error(Errno::EIO),
-            Ok(()) | Err(Errno::EINTR) => reply.written(written),
-            Err(errno) => reply.error(errno),
-        };
-        let Some(answer) = self.begin(Work::Write(handle), answer) else { return };
-        let started = self
-            .file(handle)
-            .and_then(|file| file.start_write(position, data).map(|()| file).map_err(errno));
-        let file = match started {
-            Ok(file) => file,
-            Err(errno) => return answer(Err(errno)),
-        };
-        // On our answer the kernel moves the file's end, past zeros in any page that it has cached.
-        let exposes_zeros = appends && self.handles.lock().bypasses_readers(handle);
-        let dropped = exposes_zeros.then(|| self.invalidator.drop_pages(node, offset));
-        // A mapping that outlives its descriptor has no `close` to come.
-        let is_last_word = is_mapped && self.handles.lock().was_flushed(handle);
-        let call = async move {
-            OptionFuture::from(dropped).await;
-            match (is_synchronous, is_last_word) {
-                (true, _) => file.sync().await,
-                (false, true) => file.flush().await,
-                (false, false) => file.wait_for_room().await,
-            }
-        };
-        self.dispatcher.run(request, call, answer);
+        self.write_file(
+            request,
+            Write { node, handle, offset, data, flags: flags.0, is_mapped },
+            reply,
+        );
     }
 
     /// It comes for every close of a writable handle, and so makes `close` durable.
@@ -649,21 +584,7 @@ impl fuser::Filesystem for Operations {
         offset: u64,
         reply: ReplyDirectoryPlus,
     ) {
-        let limit =
-            u32::try_from(reply.remaining_capacity() / MIN_DIRENT_BYTES).unwrap_or(u32::MAX);
-        // The kernel checked the caller at the open, and checks whoever uses the attributes.
-        let (fs, superuser) = (self.filesystem.clone(), Caller::default());
-        let call = async move { fs.list(&superuser, id(node), offset, limit).await };
-        let (handles, loans, thread) =
-            (Arc::clone(&self.handles), Arc::clone(&self.loans), request.pid());
-        self.dispatcher.run(request, call, move |result| match result {
-            Ok(listing) => {
-                let last_cursor = listing.directory.as_ref().map_or(0, |inode| inode.last_cursor);
-                let end = handles.lock().listing_end(handle, offset, last_cursor);
-                send_listing(reply, loans.lender(thread), &listing, (offset, end));
-            }
-            Err(errno) => reply.error(errno),
-        });
+        self.list(request, node, handle, offset, reply);
     }
 
     fn releasedir(
@@ -709,17 +630,6 @@ impl fuser::Filesystem for Operations {
 
     fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
         let fs = self.filesystem.clone();
-        self.dispatcher.run(request, async move { fs.space().await }, |result| match result {
-            Ok(space) => {
-                let block = STATFS_BLOCK_BYTES;
-                let [total, free] =
-                    [space.total_bytes, space.free_bytes].map(|bytes| bytes / u64::from(block));
-                let (files, name_bytes) =
-                    (space.files + STATFS_FREE_FILES, MAX_NAME_BYTES.try_into());
-                let name_bytes = name_bytes.expect("names are short");
-                reply.statfs(total, free, free, files, STATFS_FREE_FILES, block, name_bytes, block);
-            }
-            Err(errno) => reply.error(errno),
-        });
+        self.dispatcher.run(request, async move { fs.space().await }, space(reply));
     }
 }

@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use fuser::{
     Errno, Generation, INodeNo, ReplyAttr, ReplyCreate, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry,
-    ReplyXattr, Request,
+    ReplyStatfs, ReplyXattr, Request,
 };
-use sluicefs_client::{File, Inode, InodeId, Listing};
+use sluicefs_client::{File, Inode, InodeId, Listing, Space};
+use sluicefs_proto::limits::MAX_NAME_BYTES;
 
 use super::{Operations, id};
 use crate::attributes::file_attr;
@@ -18,10 +19,27 @@ use crate::loans::Lender;
 
 /// Inode numbers are never reused.
 const GENERATION: Generation = Generation(0);
+const STATFS_BLOCK_BYTES: u32 = 4096;
+/// There is no limit on files, but `df -i` wants a number.
+const STATFS_FREE_FILES: u64 = 1 << 32;
 
 pub fn empty(reply: ReplyEmpty) -> impl FnOnce(Result<(), Errno>) {
     |result| match result {
         Ok(()) => reply.ok(),
+        Err(errno) => reply.error(errno),
+    }
+}
+
+pub fn space(reply: ReplyStatfs) -> impl FnOnce(Result<Space, Errno>) {
+    |result| match result {
+        Ok(space) => {
+            let block = STATFS_BLOCK_BYTES;
+            let [total, free] =
+                [space.total_bytes, space.free_bytes].map(|bytes| bytes / u64::from(block));
+            let (files, name_bytes) = (space.files + STATFS_FREE_FILES, MAX_NAME_BYTES.try_into());
+            let name_bytes = name_bytes.expect("names are short");
+            reply.statfs(total, free, free, files, STATFS_FREE_FILES, block, name_bytes, block);
+        }
         Err(errno) => reply.error(errno),
     }
 }
