@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use futures::{StreamExt, stream};
 use sluicefs_client::{Buffer, Encoded, Payload, Result, ShardOp, ShardOutput, StripeIo};
-use sluicefs_proto::id::{DeviceId, FilesystemId, Generation, StripeId};
+use sluicefs_proto::id::{DeviceId, FilesystemId, Generation, StripeId, lot};
 use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::{ChunkMove, GetStripe, Relocate, Stripe, Stripes, query};
 use sluicefs_proto::shard::ShardError;
@@ -28,9 +28,8 @@ pub struct Patient<'a> {
 
 impl Patient<'_> {
     pub fn remedy(&self, situation: &Situation) -> Option<Remedy> {
-        let lot =
-            (self.stripe.id ^ u64::from(self.index) << 40).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        situation.remedy(self.stripe.chunks[usize::from(self.index)], lot >> 32, &self.findings)
+        let lot = lot(self.stripe.id ^ u64::from(self.index) << 40);
+        situation.remedy(self.stripe.chunks[usize::from(self.index)], lot, &self.findings)
     }
 }
 

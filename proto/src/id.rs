@@ -72,3 +72,9 @@ impl InodeId {
     /// The root directory of every filesystem.
     pub const ROOT: Self = Self(1);
 }
+
+/// An even draw that is always the same for an id. Ids themselves come in steps, which a count of
+/// sets or keepers might share a factor with.
+pub fn lot(id: u64) -> u64 {
+    id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32
+}

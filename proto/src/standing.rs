@@ -41,6 +41,13 @@ pub struct Standing {
     pub is_draining: bool,
 }
 
+impl Standing {
+    /// Whether it is neither lost nor being drained.
+    pub fn is_staying(&self) -> bool {
+        self.is_expected && !self.is_draining
+    }
+}
+
 /// The standing of every device.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Standings(pub BTreeMap<u64, Standing>);

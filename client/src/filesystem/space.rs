@@ -1,6 +1,6 @@
 //! How full a filesystem is.
 
-use sluicefs_proto::standing::Standings;
+use sluicefs_proto::standing::{Standing, Standings};
 
 use super::{Client, Filesystem};
 use crate::error::Result;
@@ -34,7 +34,7 @@ impl Client {
                 * u64::from(protection.data_shards)
         };
         let standings = Standings::new(&described.nodes);
-        let stays = |device: u64| standings.is(device, |it| it.is_expected && !it.is_draining);
+        let stays = |device: u64| standings.is(device, Standing::is_staying);
         let staying = standings.0.iter().filter(|(device, _)| stays(**device));
         let raw_bytes: u64 = staying.map(|(_, it)| it.capacity_bytes).sum();
         // A device that a new leader has not heard from counts as empty.

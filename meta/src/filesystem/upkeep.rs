@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use sluicefs_proto::id::lot;
 use sluicefs_proto::message::{
     Candidates, Code, FilesystemHeader, Garbage, Judge, ListCandidates, ListStripes, Pointer,
     Stripes, Upkeep, Verdicts,
@@ -61,9 +62,8 @@ pub fn list_stripes(rows: &dyn Rows, ask: &ListStripes) -> Result<Stripes> {
     let found = rows.list(&index.from(ask.after.saturating_add(1)), limit)?;
     let mut page = Stripes::default();
     for &Pointer { id } in &found {
-        // Ids come in steps that sets and keepers might share a factor with.
-        let lot = id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
-        if lot.checked_rem(ask.keepers.into()).is_none_or(|keeper| keeper == ask.keeper.into()) {
+        if lot(id).checked_rem(ask.keepers.into()).is_none_or(|keeper| keeper == ask.keeper.into())
+        {
             page.stripes.push(rows.read_linked(&keys::stripes().number(id))?);
         }
         page.next = id;

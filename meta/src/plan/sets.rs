@@ -26,10 +26,6 @@ fn can_take(standing: &Standing) -> bool {
     standing.is_working && !standing.is_draining
 }
 
-fn is_leaving(standing: Option<&Standing>) -> bool {
-    standing.is_none_or(|it| it.is_draining || !it.is_expected)
-}
-
 /// Fixed for good, since creating a filesystem is a step of the cluster's state machine.
 fn scramble(mut word: u64) -> u64 {
     for _ in 0..3 {
@@ -40,7 +36,7 @@ fn scramble(mut word: u64) -> u64 {
 
 impl<'a> Planner<'a> {
     fn new(standings: &'a Standings, width: usize, sets: &[NewSet]) -> Self {
-        let staying = standings.0.values().filter(|it| !is_leaving(Some(it)));
+        let staying = standings.0.values().filter(|it| it.is_staying());
         let racks: BTreeSet<_> =
             staying.map(|it| (&it.rack, if it.rack.is_empty() { it.node } else { 0 })).collect();
         let rack_limit = width.div_ceil(racks.len().max(1));
@@ -153,14 +149,14 @@ pub fn successors(standings: &Standings, open: &[Set], is_at_rest: bool) -> Vec<
     let width = open.first().map_or(1, |set| set.devices.len());
     let draft = |set: &Set| NewSet { predecessor: set.id, devices: set.devices.clone() };
     let mut sets: Vec<NewSet> = open.iter().map(draft).collect();
-    let staying = || standings.0.values().filter(|it| !is_leaving(Some(it)));
+    let staying = || standings.0.values().filter(|it| it.is_staying());
     let may_balance = is_at_rest && staying().all(can_take);
     let splits = may_balance && 2 * sets.len() * width <= staying().count() * SETS_PER_DEVICE;
     if splits {
         sets.extend_from_within(..);
     }
     let mut planner = Planner::new(standings, width, &sets);
-    planner.swap(&mut sets, |_, old, _, _| is_leaving(standings.0.get(&old)));
+    planner.swap(&mut sets, |_, old, _, _| !standings.is(old, Standing::is_staying));
     if may_balance {
         planner.balance(&mut sets);
     }
