@@ -3,10 +3,11 @@
 use std::fs::{File, TryLockError};
 use std::io::{IsTerminal, Write};
 use std::path::Path;
+use std::process::Child;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::process::{Pid, Resource, Rlimit, Signal};
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
@@ -17,6 +18,7 @@ pub const STOP_SIGNALS: [i32; 3] = [SIGINT, SIGTERM, SIGHUP];
 const LOG_VARIABLE: &str = "SLUICEFS_LOG";
 /// A killed process holds its locks until the kernel has taken it down.
 const EXIT_WAIT: Duration = Duration::from_secs(2);
+const STOP_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// A thread that has met a broken invariant must not leave the others serving.
 pub fn abort_on_panic() {
@@ -62,6 +64,29 @@ impl Tether {
         }
         Ok(())
     }
+}
+
+/// Asks them all to stop, and kills those that don't in time.
+pub fn stop_all<'a>(
+    processes: impl Iterator<Item = &'a mut Child>,
+    timeout: Duration,
+    has_ended: fn(&mut Child) -> bool,
+) {
+    let mut running: Vec<_> = processes.collect();
+    running.retain_mut(|process| !has_ended(process));
+    for process in &running {
+        // Until it is waited for, its pid can't be another's.
+        for signal in [Signal::TERM, Signal::CONT] {
+            let _ = kill_process(Pid::from_child(process), signal);
+        }
+    }
+    let deadline = Instant::now() + timeout;
+    while !running.is_empty() && Instant::now() < deadline {
+        std::thread::sleep(STOP_POLL_INTERVAL);
+        running.retain_mut(|process| !has_ended(process));
+    }
+    // No waiting: one that is stuck in a mount ends only when that mount does.
+    running.into_iter().for_each(|process| drop(process.kill()));
 }
 
 /// Every client costs a node a few descriptors, and the usual soft limit is 1,024.

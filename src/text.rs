@@ -55,6 +55,10 @@ pub fn table<const N: usize>(
     Ok(())
 }
 
+pub fn print_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
+    Ok(writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)?)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -10,9 +10,8 @@ use sluicefs_target::device::vfio::{self, Health, Listing, PciAddress, Report, S
 
 use super::device_add;
 use super::duty::{self, Part};
-use super::status::print_json;
 use crate::config;
-use crate::text::{printable, size, table};
+use crate::text::{print_json, printable, size, table};
 
 #[derive(clap::Subcommand)]
 pub enum Command {

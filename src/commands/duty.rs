@@ -157,10 +157,8 @@ impl Found {
     /// A drain with nowhere to go would never end.
     fn check_can_go(&self, described: &message::Cluster) -> Result<()> {
         let (part, standings) = (self.part, Standings::new(&described.nodes));
-        let staying = standings
-            .0
-            .iter()
-            .filter(|(id, it)| it.is_expected && !it.is_draining && !self.devices.contains(id));
+        let staying =
+            standings.0.iter().filter(|(id, it)| it.is_staying() && !self.devices.contains(id));
         let nodes = staying.map(|(_, it)| it.node).collect::<BTreeSet<_>>().len();
         for filesystem in &described.filesystems {
             let (name, protection) = (&filesystem.name, filesystem.protection.unwrap_or_default());

@@ -10,9 +10,9 @@ use sluicefs_proto::id::FilesystemId;
 use sluicefs_proto::message::{CreateFilesystem, Filesystem, Protection};
 use sluicefs_proto::standing::Standings;
 
-use super::status::{describe_settled, filesystem_rows, print_filesystems, print_json};
+use super::status::{describe_settled, filesystem_rows, print_filesystems};
 use crate::config::{self, Size};
-use crate::text::notice;
+use crate::text::{notice, print_json};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -43,7 +43,7 @@ pub fn run(command: Command, config: &config::Flag) -> Result<()> {
             block_on(cluster.summarize(FilesystemId(made.id).into()))?;
             let protection = made.protection.unwrap_or_default();
             let standings = Standings::new(&block_on(cluster.describe())?.nodes);
-            let staying = standings.0.values().filter(|it| it.is_expected && !it.is_draining);
+            let staying = standings.0.values().filter(|it| it.is_staying());
             let nodes: BTreeSet<u64> = staying.map(|it| it.node).collect();
             if protection.spare_shards() > 0 && nodes.len() <= protection.total_shards as usize {
                 notice(format_args!(

@@ -15,9 +15,9 @@ use sluicefs_proto::message::{self, Code, NodeStatus, PlacedVolume, Presence, Vo
 use sluicefs_proto::nvme::Port;
 use sluicefs_proto::volume::VOLUME_BLOCK_BYTES;
 
-use super::status::{describe_settled, print_json};
+use super::status::describe_settled;
 use crate::config::{self, AccessFlags, Size};
-use crate::text::{size, table};
+use crate::text::{print_json, size, table};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 

@@ -6,9 +6,8 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 use sluicefs_doctor::fabric::{End, Finding, Row, findings};
 
-use crate::commands::status::print_json;
 use crate::config::Size;
-use crate::text::printable;
+use crate::text::{print_json, printable};
 
 pub struct Report {
     is_json: bool,

@@ -5,17 +5,16 @@ use std::fs::File;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{self, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rustix::process::{Pid, Signal, kill_process};
 
+use crate::process::stop_all;
 use crate::text::notice;
 
 /// Longer than a mount waits for the cluster when it stops.
 const STOP_TIMEOUT: Duration = Duration::from_secs(15);
 const COMMAND_STOP_TIMEOUT: Duration = Duration::from_secs(5);
-const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 #[derive(Default)]
 pub struct Children {
@@ -76,29 +75,10 @@ fn has_ended(process: &mut process::Child) -> bool {
     !matches!(process.try_wait(), Ok(None))
 }
 
-/// Asks them all to stop, and kills those that don't in time.
-fn stop<'a>(processes: impl Iterator<Item = &'a mut process::Child>, timeout: Duration) {
-    let mut running: Vec<_> = processes.collect();
-    running.retain_mut(|process| !has_ended(process));
-    for process in &running {
-        // Until it is waited for, its pid can't be another's.
-        for signal in [Signal::TERM, Signal::CONT] {
-            let _ = kill_process(Pid::from_child(process), signal);
-        }
-    }
-    let deadline = Instant::now() + timeout;
-    while !running.is_empty() && Instant::now() < deadline {
-        std::thread::sleep(POLL_INTERVAL);
-        running.retain_mut(|process| !has_ended(process));
-    }
-    // No waiting: one that is stuck in a mount ends only when that mount does.
-    running.into_iter().for_each(|process| drop(process.kill()));
-}
-
 impl Drop for Children {
     fn drop(&mut self) {
-        stop(self.command.iter_mut(), COMMAND_STOP_TIMEOUT);
-        stop(self.mounts.iter_mut().map(|child| &mut child.process), STOP_TIMEOUT);
+        stop_all(self.command.iter_mut(), COMMAND_STOP_TIMEOUT, has_ended);
+        stop_all(self.mounts.iter_mut().map(|child| &mut child.process), STOP_TIMEOUT, has_ended);
         for path in self.mounts.iter().filter_map(|child| child.mount.as_ref()) {
             // A server whose supervisor was killed ends when its mount does.
             if (sluicefs_mount::is_dead(path) || sluicefs_mount::is_mounted(path))
@@ -107,6 +87,6 @@ impl Drop for Children {
                 notice(format_args!("can't unmount {}: {error}", path.display()));
             }
         }
-        stop(self.nodes.iter_mut().map(|child| &mut child.process), STOP_TIMEOUT);
+        stop_all(self.nodes.iter_mut().map(|child| &mut child.process), STOP_TIMEOUT, has_ended);
     }
 }

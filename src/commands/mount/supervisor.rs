@@ -16,12 +16,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
-use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGKILL, SIGUSR2};
 use signal_hook::iterator::Signals;
 use sluicefs_mount::Connection;
 
 use super::server::{HAND_OVER, READY, SERVING, STOP, TAKE_OVER};
+use crate::process::stop_all;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 const RETRY_DELAY: Duration = Duration::from_millis(500);
@@ -71,15 +71,15 @@ impl Server {
         // If it has died, that is seen soon.
         _ = self.socket.write_all(&[message]);
     }
+}
 
-    /// A thread that was telling the kernel to drop a page may outlive the others, since it waits
-    /// for a request that only the next server can answer. So this looks at the first thread alone.
-    fn has_ended(&mut self) -> bool {
-        let is_zombie =
-            |stat: String| stat.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with('Z'));
-        std::fs::read_to_string(format!("/proc/{}/stat", self.process.id())).is_ok_and(is_zombie)
-            || !matches!(self.process.try_wait(), Ok(None))
-    }
+/// A thread that was telling the kernel to drop a page may outlive the others, since it waits for a
+/// request that only the next server can answer. So this looks at the first thread alone.
+fn has_ended(server: &mut Child) -> bool {
+    let is_zombie =
+        |stat: String| stat.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with('Z'));
+    std::fs::read_to_string(format!("/proc/{}/stat", server.id())).is_ok_and(is_zombie)
+        || !matches!(server.try_wait(), Ok(None))
 }
 
 impl Supervisor<'_> {
@@ -142,8 +142,8 @@ impl Supervisor<'_> {
             }
 
             let (current, next) = (
-                servers.current.take_if(Server::has_ended),
-                servers.next.take_if(Server::has_ended),
+                servers.current.take_if(|server| has_ended(&mut server.process)),
+                servers.next.take_if(|server| has_ended(&mut server.process)),
             );
             if self.connection.has_ended() && servers.current.is_none() {
                 return Ok(());
@@ -242,18 +242,7 @@ impl Supervisor<'_> {
 impl Servers {
     fn stop(self) {
         let mut running: Vec<Server> = self.current.into_iter().chain(self.next).collect();
-        for server in &mut running {
-            server.tell(STOP);
-            // Until it is waited for, its pid can't be another's.
-            for signal in [Signal::TERM, Signal::CONT] {
-                _ = kill_process(Pid::from_child(&server.process), signal);
-            }
-        }
-        let deadline = Instant::now() + STOP_TIMEOUT;
-        while !running.is_empty() && Instant::now() < deadline {
-            thread::sleep(WATCH_INTERVAL / 50);
-            running.retain_mut(|server| !server.has_ended());
-        }
-        running.iter_mut().for_each(|server| _ = server.process.kill());
+        running.iter_mut().for_each(|server| server.tell(STOP));
+        stop_all(running.iter_mut().map(|server| &mut server.process), STOP_TIMEOUT, has_ended);
     }
 }

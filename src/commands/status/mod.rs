@@ -1,0 +1,46 @@
+//! `sluicefs status`.
+
+mod survey;
+mod tables;
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use sluicefs_proto::limits::REPORT_INTERVAL;
+
+pub use self::survey::{PRESENCE_WAIT, describe_settled, filesystem_rows};
+use self::survey::{Status, gather};
+use self::tables::print;
+pub use self::tables::print_filesystems;
+use crate::config::{self, Interval};
+use crate::text::print_json;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// First wait until the cluster is healthy and no data is on the move. Fail if that takes longer than this
+    #[arg(long, value_name = "TIME")]
+    wait: Option<Interval>,
+}
+
+pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
+    let cluster = config.client()?.connect_briefly()?;
+    let (began, mut status) = (Instant::now(), gather(&cluster));
+    let is_at_rest = |status: &Status| status.healthy && status.misplaced_chunks == 0;
+    while !status.as_ref().is_ok_and(is_at_rest)
+        && args.wait.is_some_and(|wait| began.elapsed() < wait.0)
+    {
+        std::thread::sleep(REPORT_INTERVAL / 2);
+        status = gather(&cluster);
+    }
+    let status = status?;
+    if args.json {
+        print_json(&status)?
+    } else {
+        print(&status)?
+    }
+    ensure!(args.wait.is_none() || is_at_rest(&status), "the cluster has not healed in that time");
+    Ok(())
+}

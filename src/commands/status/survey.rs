@@ -1,0 +1,187 @@
+//! The state of a cluster, gathered from its groups. These records are `status --json`.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::Result;
+use futures::executor::block_on;
+use futures::future::join_all;
+use serde::Serialize;
+use sluicefs_client::Cluster;
+use sluicefs_proto::id::{DeviceId, FilesystemId};
+use sluicefs_proto::limits::REPORT_INTERVAL;
+use sluicefs_proto::message::{self, Duty, NodeStatus, Presence};
+use sluicefs_proto::standing::Standings;
+
+use crate::commands::device::DriveRow;
+
+/// A new leader needs this long to hear from every node that is up.
+pub const PRESENCE_WAIT: Duration = REPORT_INTERVAL.saturating_mul(5);
+
+#[derive(Serialize)]
+pub struct Status {
+    pub healthy: bool,
+    pub degraded_chunks: u64,
+    pub misplaced_chunks: u64,
+    pub used_bytes: u64,
+    pub capacity_bytes: u64,
+    /// Null while nodes serve no REST API.
+    pub api_url: Option<String>,
+    pub leader: u64,
+    pub voters: Vec<u64>,
+    pub nodes: Vec<NodeRow>,
+    pub filesystems: Vec<FilesystemRow>,
+}
+
+#[derive(Serialize)]
+pub struct NodeRow {
+    pub id: u64,
+    pub up: bool,
+    /// It has been down for so long that the others take over.
+    pub lost: bool,
+    pub draining: bool,
+    /// In Unix seconds. Null unless it is in maintenance.
+    pub maintenance_until: Option<u64>,
+    pub metadata_full: bool,
+    pub rack: Option<String>,
+    /// Its keeper's work since it started.
+    pub repaired_bytes: u64,
+    pub scrubbed_bytes: u64,
+    pub compacted_bytes: u64,
+    pub mended_shards: u64,
+    pub control_address: String,
+    pub fabric_address: String,
+    /// Each with its transport.
+    pub ports: Vec<String>,
+    pub devices: Vec<DeviceRow>,
+}
+
+#[derive(Serialize)]
+pub struct DeviceRow {
+    pub id: String,
+    pub path: String,
+    pub capacity_bytes: u64,
+    pub used_bytes: u64,
+    /// What clients may yet put there.
+    pub free_bytes: u64,
+    /// Its node is up, and can't use it or find it.
+    pub failed: bool,
+    pub draining: bool,
+    /// Null unless the userspace driver has it.
+    pub drive: Option<DriveRow>,
+}
+
+/// What only the filesystem's own group knows is null while that has no quorum.
+#[derive(Serialize)]
+pub struct FilesystemRow {
+    pub name: String,
+    pub protection: String,
+    pub quota_bytes: Option<u64>,
+    pub leader: Option<u64>,
+    pub bytes: Option<u64>,
+    pub files: Option<u64>,
+    pub voters: Vec<u64>,
+    pub degraded_chunks: Option<u64>,
+    pub unreadable_chunks: Option<u64>,
+    pub misplaced_chunks: Option<u64>,
+    /// How many more nodes can be lost, whichever they are, with no data lost and a quorum left.
+    pub spare_failures: Option<u32>,
+}
+
+pub fn gather(cluster: &Cluster) -> Result<Status> {
+    let described = describe_settled(cluster)?;
+    let filesystems = filesystem_rows(cluster, &described);
+    let nodes: Vec<NodeRow> = described.nodes.iter().map(node_row).collect();
+    let devices = || nodes.iter().flat_map(|node| &node.devices);
+    Ok(Status {
+        healthy: nodes.iter().all(|node| node.up)
+            && devices().all(|device| !device.failed)
+            && filesystems.iter().all(|row| row.degraded_chunks == Some(0)),
+        degraded_chunks: filesystems.iter().filter_map(|row| row.degraded_chunks).sum(),
+        misplaced_chunks: filesystems.iter().filter_map(|row| row.misplaced_chunks).sum(),
+        used_bytes: devices().map(|device| device.used_bytes).sum(),
+        capacity_bytes: devices().map(|device| device.capacity_bytes).sum(),
+        api_url: None,
+        leader: described.leader,
+        voters: described.voters,
+        nodes,
+        filesystems,
+    })
+}
+
+pub fn describe_settled(cluster: &Cluster) -> Result<message::Cluster> {
+    let deadline = Instant::now() + PRESENCE_WAIT;
+    loop {
+        let described = block_on(cluster.describe())?;
+        let known = |node: &NodeStatus| node.presence() != Presence::Unknown;
+        if described.nodes.iter().all(known) || Instant::now() > deadline {
+            return Ok(described);
+        }
+        std::thread::sleep(REPORT_INTERVAL / 10);
+    }
+}
+
+fn node_row(status: &NodeStatus) -> NodeRow {
+    let (node, vitals) = (status.record().clone(), status.vitals.unwrap_or_default());
+    let device_row = |device: &message::Device| {
+        let load = status.loads.iter().find(|load| load.id == device.id);
+        let failed = load.map_or(status.is_up(), |load| load.failed);
+        let load = load.cloned().unwrap_or_default();
+        DeviceRow {
+            id: DeviceId(device.id).to_string(),
+            path: device.path.clone(),
+            capacity_bytes: device.capacity_bytes,
+            used_bytes: load.used_bytes,
+            free_bytes: load.free_bytes,
+            failed,
+            draining: [node.duty(), device.duty()].contains(&Duty::Draining),
+            drive: load.drive.map(DriveRow::from),
+        }
+    };
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    NodeRow {
+        id: node.id,
+        up: status.is_up(),
+        lost: status.lost,
+        draining: node.duty() == Duty::Draining,
+        maintenance_until: Some(node.maintenance_until).filter(|&until| until > now),
+        metadata_full: vitals.metadata_full,
+        repaired_bytes: vitals.repaired_bytes,
+        scrubbed_bytes: vitals.scrubbed_bytes,
+        compacted_bytes: vitals.compacted_bytes,
+        mended_shards: vitals.mended_shards,
+        devices: node.devices.iter().map(device_row).collect(),
+        rack: Some(node.rack).filter(|rack| !rack.is_empty()),
+        control_address: node.control_address,
+        fabric_address: node.fabric_address,
+        ports: node.ports,
+    }
+}
+
+pub fn filesystem_rows(cluster: &Cluster, described: &message::Cluster) -> Vec<FilesystemRow> {
+    let standings = Standings::new(&described.nodes);
+    let spare_voters = |voters: &[u64]| {
+        let up = described.nodes.iter().filter(|it| it.is_up() && voters.contains(&it.record().id));
+        u32::try_from(up.count().saturating_sub(voters.len() / 2 + 1)).unwrap_or(u32::MAX)
+    };
+    let row = async |filesystem: &message::Filesystem| {
+        let summary = cluster.summarize(FilesystemId(filesystem.id).into()).await.ok();
+        let usage = summary.as_ref().and_then(|summary| summary.usage);
+        let safety = summary.as_ref().map(|summary| standings.safety(summary));
+        let voters = summary.as_ref().map_or(&filesystem.voters, |summary| &summary.voters);
+        let spare_votes = spare_voters(voters).min(spare_voters(&described.voters));
+        FilesystemRow {
+            name: filesystem.name.clone(),
+            protection: filesystem.protection.unwrap_or_default().to_string(),
+            quota_bytes: Some(filesystem.quota_bytes).filter(|&bytes| bytes > 0),
+            leader: summary.as_ref().map(|summary| summary.leader),
+            bytes: usage.map(|usage| usage.bytes),
+            files: usage.map(|usage| usage.files),
+            voters: voters.clone(),
+            degraded_chunks: safety.map(|it| it.degraded_chunks),
+            unreadable_chunks: safety.map(|it| it.unreadable_chunks),
+            misplaced_chunks: safety.map(|it| it.misplaced_chunks),
+            spare_failures: safety.map(|it| it.spare_nodes.min(spare_votes)),
+        }
+    };
+    block_on(join_all(described.filesystems.iter().map(row)))
+}
