@@ -14,9 +14,9 @@ from hosts import ADDRESSES, CLIENTS, FILESYSTEMS, NODES, Hosts, wait_for
 from jobs import Job
 
 STALL_SECONDS = 5
-# TCP backs off, so a link stays silent for up to as long again as it was cut, or until a node makes
-# a new one. A fault in that time would be a second, and could take the quorum.
-BACK_OFF_SECONDS = 6
+# Where TCP's back-off can't be capped, a link stays silent for up to as long again as it was cut.
+# A fault in that time would be a second one.
+BACK_OFF_SECONDS = 0 if Path("/proc/sys/net/ipv4/tcp_rto_max_ms").exists() else 6
 
 
 def kill(hosts, node, seconds):

@@ -96,7 +96,7 @@ impl Control {
 
     fn connect(&mut self, now: Instant, node: SocketAddr) -> io::Result<Link> {
         let mut socket = TcpStream::connect(node)?;
-        socket.set_nodelay(true)?;
+        sluicefs_fabric::tcp::tune(&socket)?;
         let token = Token(self.next_token);
         self.next_token += 1;
         self.registry.register(&mut socket, token, Interest::READABLE | Interest::WRITABLE)?;

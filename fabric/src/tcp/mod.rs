@@ -9,10 +9,12 @@ mod link;
 mod outbox;
 mod socket;
 mod target;
+mod tuning;
 
 pub use host::{Finished, TcpHostQueue, Transfer};
 pub use link::CloseReason;
 pub use target::TcpTargetQueue;
+pub use tuning::tune;
 
 /// About how much one queue reads, and how much it writes, before others get their turn.
 const TURN_BYTES: usize = 2 << 20;

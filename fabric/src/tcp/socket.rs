@@ -20,7 +20,7 @@ pub(super) struct Socket {
 
 impl Socket {
     pub(super) fn new(stream: TcpStream) -> io::Result<Self> {
-        stream.set_nodelay(true)?;
+        super::tune(&stream)?;
         let (read_bytes, written_bytes) = (0, 0);
         Ok(Self {
             stream,

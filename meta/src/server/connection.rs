@@ -87,7 +87,7 @@ async fn serve(
     secret: &[u8],
     host: &Arc<Host>,
 ) -> io::Result<()> {
-    socket.set_nodelay(true)?;
+    sluicefs_fabric::tcp::tune(&socket)?;
     let stream = timeout(GREETING_TIMEOUT, tls.accept(socket)).await??;
     let certified = stream.get_ref().1.peer_certificates().is_some();
     let (reader, writer) = tokio::io::split(stream);

@@ -27,7 +27,7 @@ use tokio_util::codec::{Framed, LengthDelimitedCodec};
 const QUEUE_BYTES: usize = 32 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const RECONNECT_DELAY: Duration = Duration::from_millis(50);
-/// Without it, TCP's back-off would keep a link silent long after a partition had healed.
+/// Where TCP's back-off can't be capped, it would keep a link silent long after a partition.
 const UNACKNOWLEDGED_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Stream = Framed<TlsStream<TcpStream>, LengthDelimitedCodec>;
@@ -128,7 +128,7 @@ async fn connect(
     connector: &TlsConnector,
 ) -> io::Result<Stream> {
     let socket = TcpStream::connect(address).await?;
-    socket.set_nodelay(true)?;
+    sluicefs_fabric::tcp::tune(&socket)?;
     socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(UNACKNOWLEDGED_TIMEOUT))?;
     let mut stream =
         Framed::new(connector.connect(tls::node_name(), socket).await?, super::frames());
