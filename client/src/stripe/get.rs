@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use futures::channel::oneshot;
-use futures::future::{BoxFuture, select};
+use futures::future::{BoxFuture, Either, select};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use sluicefs_fabric::{Buffer, BufferPool, ShardOp, ShardOutput};
@@ -44,7 +44,7 @@ impl StripeIo {
         stream::iter(gets).buffered(PARALLEL_SPANS).try_collect().await
     }
 
-    /// Tries each shard once. If too few serve, the cause is one that could pass, if there was one.
+    /// If too few shards serve, the cause is one that could pass, if there was one.
     pub(crate) async fn get(self: &Arc<Self>, span: Span, pool: &BufferPool) -> Result<Buffer> {
         let got = match self.get_whole(span, pool).await {
             Err(ShardError::Corrupt) => self.get_halves(span, pool).await,
@@ -65,16 +65,9 @@ impl StripeIo {
         let mut cause = ShardError::NotFound;
         for (turn, &holder) in direct.iter().enumerate() {
             let has_others = turn + 1 < direct.len() || self.can_rebuild(span, &others);
-            let is_avoided = {
-                let (health, now) = (self.health.lock(), self.now());
-                let rebuilds_faster = || {
-                    health.aversion(now, others[span.protection.data_shards as usize - 1].1)
-                        < health.aversion(now, holder.1)
-                };
-                has_others && health.is_silent(now, holder.1)
-                    || self.can_rebuild(span, &others) && rebuilds_faster()
-            };
-            if is_avoided {
+            if has_others && self.health.lock().is_silent(self.now(), holder.1)
+                || self.rebuilds_faster(span, holder, &others)
+            {
                 continue;
             }
             match self.get_lent(span, holder, buffer(), has_others).await {
@@ -126,22 +119,25 @@ impl StripeIo {
 
     async fn get_whole(self: &Arc<Self>, span: Span, pool: &BufferPool) -> Got<Buffer> {
         let (direct, others) = self.holders(span);
-        let straight = self.gather(span, &direct, 1, (span.shard_offset(), span.length), pool);
-        let straight = straight.map(|got| got.map(|mut one| one.remove(0).1));
-        if !self.can_rebuild(span, &others) {
-            return straight.await;
-        }
-        let (prefers_rebuilding, delay) = {
-            let (health, now) = (self.health.lock(), self.now());
-            let worst = others[span.protection.data_shards as usize - 1];
-            let is_better =
-                |own: &Holder| health.aversion(now, worst.1) < health.aversion(now, own.1);
-            (direct.iter().all(is_better), health.hedge_delay())
+        let straight = || {
+            let got = self.gather(span, &direct, 1, (span.shard_offset(), span.length), pool);
+            got.map(|got| got.map(|mut one| one.remove(0).1))
         };
-        let mut ways = [straight.boxed(), self.rebuild(span, &others, pool).boxed()];
-        ways.rotate_left(prefers_rebuilding.into());
-        let [mut first, second] = ways;
-        let (got, other) = match self.cluster.environment().within(delay, &mut first).await {
+        if !self.can_rebuild(span, &others) {
+            return straight().await;
+        }
+        let way = |rebuilds: bool| {
+            let get = if rebuilds {
+                self.rebuild(span, &others, pool).boxed()
+            } else {
+                straight().boxed()
+            };
+            get.map(move |got| (rebuilds, got))
+        };
+        let prefers_rebuilding = direct.iter().all(|&own| self.rebuilds_faster(span, own, &others));
+        let (mut first, second) = (way(prefers_rebuilding), way(!prefers_rebuilding));
+        let (environment, delay) = (self.cluster.environment(), self.health.lock().hedge_delay());
+        let ((ended, got), other) = match environment.within(delay, &mut first).await {
             Some(got) => (got, second),
             None => {
                 for own in direct.iter().filter(|_| !prefers_rebuilding) {
@@ -150,9 +146,21 @@ impl StripeIo {
                 select(first, second).await.into_inner()
             }
         };
-        match got {
-            Ok(buffer) => Ok(buffer),
-            Err(cause) => other.await.map_err(|error| more_hopeful(cause, error)),
+        let Err(cause) = got else { return got };
+        // A device that was out of reach may be back long before a stalled one is.
+        let again = async {
+            loop {
+                environment.clock.sleep(STALL / 2).await;
+                if may_pass(cause)
+                    && let (_, Ok(buffer)) = way(ended).await
+                {
+                    return buffer;
+                }
+            }
+        };
+        match select(other, pin!(again)).await {
+            Either::Left(((_, got), _)) => got.map_err(|error| more_hopeful(cause, error)),
+            Either::Right((buffer, _)) => Ok(buffer),
         }
     }
 
@@ -186,6 +194,16 @@ impl StripeIo {
 
     fn can_rebuild(&self, span: Span, others: &[Holder]) -> bool {
         span.chunk.is_coded() && others.len() >= span.protection.data_shards as usize
+    }
+
+    fn rebuilds_faster(&self, span: Span, own: Holder, others: &[Holder]) -> bool {
+        let worst = || others[span.protection.data_shards as usize - 1];
+        self.can_rebuild(span, others) && self.aversion(worst()) < self.aversion(own)
+    }
+
+    fn aversion(&self, (_, device): Holder) -> u8 {
+        let is_suspect = self.cluster.suspects(device);
+        self.health.lock().aversion(self.now(), device).max(is_suspect.into())
     }
 
     async fn rebuild(
@@ -284,8 +302,7 @@ impl StripeIo {
         holders.sort_by_key(|holder| holder.1);
         let first = span.stripe.0.wrapping_add(span.index.into()).checked_rem(holders.len() as u64);
         holders.rotate_left(first.and_then(|first| first.try_into().ok()).unwrap_or(0));
-        let (health, now) = (self.health.lock(), self.now());
-        holders.sort_by_key(|holder| health.aversion(now, holder.1));
+        holders.sort_by_cached_key(|&holder| self.aversion(holder));
         holders
             .into_iter()
             .partition(|holder| span.slice_place().is_none_or(|place| place == holder.0))

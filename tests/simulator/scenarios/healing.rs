@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use futures::join;
 use sluicefs_client::Position;
-use sluicefs_proto::message::Protection;
+use sluicefs_proto::id::GroupId;
 use sluicefs_proto::message::operation::Kind;
+use sluicefs_proto::message::request::Ask;
+use sluicefs_proto::message::{ChangeDuty, Done, Protection};
 
 use super::{UPKEEP, has_operation, play, play_with};
 use crate::checks::{pattern, read_all};
-use crate::world::{Event, FILESYSTEM_GROUP, Machine, Settings, World};
+use crate::world::{Event, FILESYSTEM_GROUP, Machine, Settings, World, id_of};
 
 const REPAIR_AFTER: Duration = Duration::from_secs(4);
 /// The most that a job is held up by a node that has gone silent.
@@ -144,6 +146,56 @@ fn a_writer_that_has_waited_out_a_silent_leader_does_not_wait_for_its_device_too
             assert!(world.now() < created + Duration::from_secs(1));
         };
         join!(world.executor.pause(leader.process().unwrap(), STALL * 2), work);
+    });
+}
+
+#[test]
+fn a_call_does_not_go_back_to_a_silent_leader_while_an_election_is_late() {
+    play(|world, [reader, _]| async move {
+        reader.save("file", b"bytes").await.unwrap();
+        let old = world.leader(FILESYSTEM_GROUP).unwrap();
+        let others = [1, 2].map(|step| (old + step) % 3);
+        let [one, other] = others.map(Machine::Node);
+        let elected = async {
+            world.cut(&[(one, other), (other, one)], Duration::from_millis(3100)).await;
+            let leads = |&node: &usize| {
+                world.nodes[node].inspect(FILESYSTEM_GROUP, |it| it.is_leader()) == Some(true)
+            };
+            world.wait_for("a leader", STALL, || others.iter().any(leads)).await;
+            world.now()
+        };
+        let answered = async {
+            reader
+                .run(|fs| async move { fs.cluster().summarize(FILESYSTEM_GROUP).await })
+                .await
+                .unwrap();
+            world.now()
+        };
+        let pause = world.executor.pause(world.nodes[old].process().unwrap(), STALL * 2);
+        let (_, elected, answered) = join!(pause, elected, answered);
+        assert!(answered < elected + Duration::from_millis(300), "{elected:?}, {answered:?}");
+    });
+}
+
+#[test]
+fn maintenance_holds_repair_off_until_it_ends() {
+    play_with(on_four_nodes(PROTECTIONS[0]), |world, [writer, _]| async move {
+        writer.save("file", &pattern(1, 600_000)).await.unwrap();
+        let maintain = async |until| {
+            let change = ChangeDuty {
+                node: id_of(3).0,
+                maintenance_until: Some(until),
+                ..ChangeDuty::default()
+            };
+            world.observer().call::<Done>(GroupId::CLUSTER, Ask::ChangeDuty(change)).await.unwrap();
+        };
+        maintain(u64::MAX).await;
+        world.crash_node(3);
+        world.sleep(REPAIR_AFTER + UPKEEP).await;
+        assert_eq!(world.counted(Event::ChunkRepaired), 0);
+        maintain(0).await;
+        world.wait_for("repair", UPKEEP, || world.counted(Event::ChunkRepaired) > 0).await;
+        world.start_node(3);
     });
 }
 

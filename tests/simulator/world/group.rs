@@ -185,7 +185,7 @@ impl Runner {
             Output::Persist(write) => drop(self.writes.unbounded_send(write)),
             Output::Answer { token, answer } => {
                 let (ask, respond) = self.waiting.remove(&token).expect("one answer a token");
-                self.observe(&ask, &answer);
+                self.observe(&super::link::unrelayed(&ask), &answer);
                 respond(*answer);
             }
             Output::Filesystem(record) => {

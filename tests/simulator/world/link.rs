@@ -1,5 +1,6 @@
 //! The environment of one client or keeper: its three traits, over the simulated network.
 
+use std::borrow::Cow;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,12 +10,14 @@ use futures::channel::mpsc;
 use futures::future::{BoxFuture, pending};
 use futures::{FutureExt, StreamExt};
 use parking_lot::Mutex;
+use prost::Message;
 use sluicefs_client::{
     Clock, Cluster, DeviceAddress, Environment, LinkError, Metadata, Options, ShardOp, ShardOutput,
     Shards,
 };
 use sluicefs_meta::Sender;
 use sluicefs_proto::id::GroupId;
+use sluicefs_proto::message::Request;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::nvme::{MAX_TICKETS, ShardCommand};
@@ -47,6 +50,14 @@ pub struct Hold {
     /// A node.
     pub catches_puts_to: Option<usize>,
     pub caught: Vec<Box<dyn FnOnce() + Send>>,
+}
+
+/// What the leader is asked in the end.
+pub fn unrelayed(ask: &Ask) -> Cow<'_, Ask> {
+    match ask {
+        Ask::Relay(request) => Cow::Owned(Request::decode(&request[..]).unwrap().ask.unwrap()),
+        ask => Cow::Borrowed(ask),
+    }
 }
 
 impl Link {
@@ -99,7 +110,7 @@ impl Metadata for Link {
         if matches!(ask, Ask::Relay(_)) {
             world.count(Event::RequestRelayed);
         }
-        let is_caught = self.hold.lock().catches.is_some_and(|catches| catches(&ask));
+        let is_caught = self.hold.lock().catches.is_some_and(|catches| catches(&unrelayed(&ask)));
         let (answer, mut answers) = mpsc::unbounded();
         if self.breaks(node) {
             let _ = answer.unbounded_send(Err(LinkError::Broken("it was reset".into())));
