@@ -15,6 +15,7 @@ mod write_memory;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use sluicefs_proto::id::InodeId;
 use sluicefs_proto::message::{Caller, Code, FileMap, Inode, Open, mode, query};
@@ -106,6 +107,14 @@ pub struct Held {
     pub(crate) _inode: Arc<OpenInode>,
 }
 
+/// A map that a lookup has just brought, which may spare an open its own query.
+pub struct Sighting {
+    pub map: FileMap,
+    /// When the lookup was sent, and what the open table had [passed](OpenTable::passed) by then.
+    pub asked: Duration,
+    pub passed: u64,
+}
+
 /// The caller for all of a handle's later calls, which are not the one that opened it.
 pub fn unnumbered(caller: &Caller) -> Caller {
     Caller { request: 0, ..caller.clone() }
@@ -117,6 +126,7 @@ impl File {
         caller: &Caller,
         id: InodeId,
         options: OpenOptions,
+        seen: Option<Sighting>,
     ) -> Result<Self> {
         let bit = |wanted, access| if wanted { access } else { 0 };
         let access = bit(options.read && !options.execute, mode::READ)
@@ -124,14 +134,18 @@ impl File {
             | bit(options.execute, mode::EXECUTE);
         // Registered before asking, so that any claim made from now on includes it.
         let inode = client.files.register(id)?;
-        let asked = client.cluster.environment().clock.now();
+        // A claim made since the lookup lacks it, and so may have let it be freed.
+        let seen = seen.filter(|seen| inode.was_open_since(seen.passed));
+        let asked =
+            seen.as_ref().map_or_else(|| client.cluster.environment().clock.now(), |it| it.asked);
         client.bulk.settle_file(id.0).await;
         // With several names, the cache can't tell if this client is removing the last.
         let serves = |map: &FileMap| {
             let needs_no_map = |found: &Inode| map.end > 0 || !options.read || found.size == 0;
             map.inode.as_ref().is_some_and(|found| found.links == 1 && needs_no_map(found))
         };
-        let map = match client.cache.map(id.0).filter(serves) {
+        let map = match seen.map(|seen| seen.map).or_else(|| client.cache.map(id.0)).filter(serves)
+        {
             Some(map) => map,
             None => client.query(caller, query::Kind::Open(Open { inode: id.0, access })).await?,
         };

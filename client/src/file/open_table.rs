@@ -83,6 +83,11 @@ impl OpenTable {
         ids.iter().all(|&id| table.open.contains_key(&InodeId(id)))
     }
 
+    /// The last index given to [`pass`](Self::pass).
+    pub fn passed(&self) -> u64 {
+        self.0.lock().passed
+    }
+
     /// Promises to open no more orphans made up to `index`, and returns what is open now.
     pub fn pass(&self, index: u64) -> Vec<u64> {
         let mut table = self.0.lock();
@@ -95,6 +100,11 @@ impl OpenInode {
     /// Whether it is an orphan that this client had already let go when it began to open it.
     pub fn may_be_freed(&self, inode: &Inode) -> bool {
         (1..=self.passed_before).contains(&inode.orphaned_at)
+    }
+
+    /// Whether every claim that went beyond `passed` has included it.
+    pub fn was_open_since(&self, passed: u64) -> bool {
+        self.passed_before <= passed
     }
 
     /// For a file that was pending.

@@ -2,6 +2,7 @@
 //!
 //! An epoch reads each file once, in any order. So a block is dropped when all of it has been read,
 //! and never for a newcomer while it is in use: a dataset that doesn't fit wastes no fetch.
+//! Beside their own share of memory, the blocks have whatever writes leave of theirs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -10,6 +11,7 @@ use futures::FutureExt;
 use futures::channel::oneshot;
 use sluicefs_fabric::BufferPool;
 
+use super::WriteMemory;
 use super::block_cache::{Arrival, Block, Key, key};
 use crate::lock::Mutex;
 use crate::stripe::Span;
@@ -21,7 +23,8 @@ const IDLE: Duration = Duration::from_secs(10);
 const MAX_COUNTED_BLOCKS: usize = 1 << 16;
 
 pub struct PackedBlocks {
-    limit_bytes: usize,
+    share_bytes: usize,
+    writes: WriteMemory,
     state: Mutex<State>,
 }
 
@@ -66,8 +69,22 @@ impl State {
 }
 
 impl PackedBlocks {
-    pub fn new(limit_bytes: usize) -> Self {
-        Self { limit_bytes, state: Mutex::default() }
+    pub fn new(share_bytes: usize, writes: WriteMemory) -> Self {
+        Self { share_bytes, writes, state: Mutex::default() }
+    }
+
+    fn limit_bytes(&self) -> usize {
+        self.share_bytes + self.writes.unused_bytes()
+    }
+
+    /// Gives back the memory that writes have come to need.
+    pub fn make_way(&self) {
+        let mut state = self.state.lock();
+        while state.bytes > self.limit_bytes()
+            && let Some(&(_, oldest)) = state.by_use.first()
+        {
+            state.take(oldest);
+        }
     }
 
     /// The block, for a read of `length` bytes in it, if it is here or worth a `fetch`.
@@ -84,7 +101,7 @@ impl PackedBlocks {
             None => {
                 let unread_bytes = state.count(block, length)?;
                 let bytes = BufferPool::capacity_for(block.length as usize);
-                while state.bytes + bytes > self.limit_bytes {
+                while state.bytes + bytes > self.limit_bytes() {
                     let &(_, idle) =
                         state.by_use.first().filter(|(used, _)| *used + IDLE <= now)?;
                     state.take(idle);
@@ -133,12 +150,25 @@ mod tests {
 
     #[test]
     fn a_block_is_fetched_once_it_pays_and_makes_way_only_when_spent_or_idle() {
-        let cache = PackedBlocks::new(BufferPool::capacity_for(16 << 12));
+        let cache = PackedBlocks::new(BufferPool::capacity_for(16 << 12), WriteMemory::new(0));
         assert_eq!(read(&cache, 0, 0, 2), (0, 0));
         assert_eq!(read(&cache, 0, 0, 5), (5, 1));
         assert_eq!(read(&cache, 1, 1, FILES), (0, 0));
         assert_eq!(read(&cache, 2, 0, FILES - 7), (9, 0));
         assert_eq!(read(&cache, 3, 1, 4), (2, 1));
         assert_eq!([12, 13].map(|seconds| read(&cache, seconds, 2, 3)), [(0, 0), (3, 1)]);
+    }
+
+    #[test]
+    fn blocks_have_the_memory_of_writes_until_those_need_it() {
+        let share_bytes = BufferPool::capacity_for(16 << 12);
+        let writes = WriteMemory::new(share_bytes);
+        let cache = PackedBlocks::new(share_bytes, writes.clone());
+        assert_eq!([0, 1, 2, 3].map(|index| read(&cache, 0, index, 3).0), [1, 1, 1, 0]);
+        let charge = writes.putting.charge(1);
+        cache.make_way();
+        assert_eq!([0, 1, 2].map(|index| read(&cache, 1, index, 3).0), [0, 3, 3]);
+        drop(charge);
+        assert_eq!(read(&cache, 2, 0, 1), (1, 1));
     }
 }

@@ -7,6 +7,7 @@ use event_listener::Event;
 
 /// Two accounts. A writer can wait for chunks that are being put, but waiting for chunks that
 /// other files are still filling would stall it, so past that limit it sends its own off instead.
+#[derive(Clone)]
 pub struct WriteMemory {
     pub(super) filling: Arc<Account>,
     pub(super) putting: Arc<Account>,
@@ -34,6 +35,12 @@ impl WriteMemory {
             })
         };
         Self { filling: account(), putting: account() }
+    }
+
+    pub fn unused_bytes(&self) -> usize {
+        let unused =
+            |it: &Account| it.limit_bytes.saturating_sub(it.used_bytes.load(Ordering::SeqCst));
+        unused(&self.filling) + unused(&self.putting)
     }
 }
 

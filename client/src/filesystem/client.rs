@@ -49,6 +49,7 @@ impl Client {
     pub async fn open(cluster: &Cluster, id: FilesystemId, manner: Manner) -> Result<Arc<Self>> {
         let (options, clock) = (cluster.options(), &cluster.environment().clock);
         let share_bytes = options.memory_share_bytes();
+        let write_memory = WriteMemory::new(share_bytes);
         let files = Arc::<OpenTable>::default();
         let cache = Cache::new(Arc::clone(clock), options.memory_bytes);
         let stripes = StripeIo::open(cluster, id).await?;
@@ -65,8 +66,8 @@ impl Client {
             losses: Losses::default(),
             pool: BufferPool::new(share_bytes),
             blocks: BlockCache::new(share_bytes),
-            packed: PackedBlocks::new(share_bytes),
-            write_memory: WriteMemory::new(share_bytes),
+            packed: PackedBlocks::new(share_bytes, write_memory.clone()),
+            write_memory,
             session: Mutex::new(Some(session)),
             maintaining: futures::lock::Mutex::default(),
         });

@@ -53,7 +53,7 @@ impl Filesystem {
         if options.write || options.truncate {
             self.0.check_writable()?;
         }
-        let file = File::open(&self.0, caller, id, options).await?;
+        let file = File::open(&self.0, caller, id, options, None).await?;
         if options.write {
             self.0.bulk.report_loss_in(&self.0, InodeId(file.attributes().parent)).await?;
         }

@@ -6,24 +6,52 @@ use futures::FutureExt;
 use futures::channel::oneshot;
 use sluicefs_proto::id::InodeId;
 use sluicefs_proto::limits::MAX_LISTING_ENTRIES;
-use sluicefs_proto::message::{Caller, Code, Found, Inode, List, Listing, Lookup, mode, query};
+use sluicefs_proto::message::{
+    Caller, Code, FileMap, Found, Inode, List, Listing, Lookup, mode, query,
+};
 use sluicefs_proto::posix::access;
 
 use super::Filesystem;
 use crate::error::{Result, malformed};
+use crate::file::{File, OpenOptions, Sighting};
 
 impl Filesystem {
     /// What `name` in the directory `parent` is. A symbolic link is not followed.
     pub async fn lookup(&self, caller: &Caller, parent: InodeId, name: &[u8]) -> Result<Inode> {
-        let found = self.find(caller, parent, name).await?.ok_or(Code::NotFound)?;
+        let (found, _) = self.find(caller, parent, name).await?;
         Ok(self.0.observe(found).await)
     }
 
-    async fn find(&self, caller: &Caller, parent: InodeId, name: &[u8]) -> Result<Option<Inode>> {
+    /// Opens `name` in the directory `parent` for reading: a small file in one round trip. `None`
+    /// if it is a symbolic link.
+    pub async fn open_entry(
+        &self,
+        caller: &Caller,
+        parent: InodeId,
+        name: &[u8],
+    ) -> Result<Option<File>> {
+        let (asked, passed) = (self.cluster().environment().clock.now(), self.0.files.passed());
+        let (found, map) = self.find(caller, parent, name).await?;
+        if found.is_symlink() {
+            return Ok(None);
+        }
+        let id = InodeId(found.id);
+        let seen =
+            map.map(|map| Sighting { map: FileMap { inode: Some(found), ..map }, asked, passed });
+        File::open(&self.0, caller, id, OpenOptions::READ, seen).await.map(Some)
+    }
+
+    /// The inode, and the rest of the leader's answer if that had to be asked.
+    async fn find(
+        &self,
+        caller: &Caller,
+        parent: InodeId,
+        name: &[u8],
+    ) -> Result<(Inode, Option<FileMap>)> {
         let client = &self.0;
         if let Some(pending) = client.bulk.lookup(parent.0, name) {
             access::check_search(caller, &client.get_inode(parent).await?, name)?;
-            return Ok(pending);
+            return Ok((pending.ok_or(Code::NotFound)?, None));
         }
         let mut known = client.cache.lookup(parent.0, name);
         // Whoever looks up a few of a directory's names usually goes on to the rest.
@@ -37,10 +65,11 @@ impl Filesystem {
         }
         if let Some((directory, inode)) = known {
             access::check_search(caller, &directory, name)?;
-            return Ok(inode);
+            return Ok((inode.ok_or(Code::NotFound)?, None));
         }
         let lookup = query::Kind::Lookup(Lookup { parent: parent.0, name: name.to_vec() });
-        Ok(client.query::<Box<Found>>(caller, lookup).await?.map.and_then(|map| map.inode))
+        let mut map = client.query::<Box<Found>>(caller, lookup).await?.map.unwrap_or_default();
+        Ok((map.inode.take().ok_or(Code::NotFound)?, Some(map)))
     }
 
     async fn fetch_page(

@@ -48,15 +48,13 @@ impl Connection {
             let open = async |path: &[u8]| {
                 let (folder, name) = split(path);
                 let folder = folders[folder].clone().expect("each has been looked for")?;
-                let plain = match is_entry(name) && !path.ends_with(b"/") {
-                    true => Some(at.fs.lookup(at.caller, folder, name).await?),
-                    false => None,
-                };
-                let inode = match plain.filter(|inode| !inode.is_symlink()) {
-                    Some(inode) => inode,
-                    None => at.resolve(path, true).await?,
-                };
-                at.open(InodeId(inode.id), OpenOptions::READ).await
+                if is_entry(name)
+                    && !path.ends_with(b"/")
+                    && let Some(file) = at.fs.open_entry(at.caller, folder, name).await?
+                {
+                    return Ok(Handle::new(at, file));
+                }
+                at.open(InodeId(at.resolve(path, true).await?.id), OpenOptions::READ).await
             };
             Ok(overlap(paths.clone().map(&open)).await)
         })

@@ -1,11 +1,16 @@
 //! A file that one client has open outlives its removal by the other.
 
-use sluicefs_client::{OpenOptions, Position};
+use std::pin::pin;
+use std::sync::atomic::Ordering;
+
+use futures::channel::oneshot;
+use futures::poll;
+use sluicefs_client::{Filesystem, OpenOptions, Position};
 use sluicefs_proto::limits::SESSION_TERM;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::{Code, Query, query};
 
-use super::{UPKEEP, play};
+use super::{ROOT, UPKEEP, play};
 use crate::checks::{pattern, read_all};
 use crate::world::{FILESYSTEM_GROUP, USER};
 
@@ -47,6 +52,32 @@ fn an_open_that_is_on_its_way_keeps_the_file() {
         let file = opening.await.unwrap();
         world.sleep(UPKEEP).await;
         assert!(opener.run(|_| async move { read_all(&file).await }).await.unwrap() == bytes);
+    });
+}
+
+#[test]
+fn a_lookup_that_a_claim_has_overtaken_opens_no_freed_file() {
+    play(|world, [remover, opener]| async move {
+        remover.save("raced", b"bytes").await.unwrap();
+        let open = |fs: Filesystem| async move { fs.open_entry(&USER, ROOT, b"raced").await };
+        let queries = || opener.link.queries.load(Ordering::SeqCst);
+        let before = queries();
+        drop(opener.run(open).await.unwrap().unwrap());
+        assert_eq!(queries(), before + 1);
+
+        // The lookup is answered, but its caller does not go on until the file has been freed.
+        let (go_on, told) = oneshot::channel();
+        let opening = opener.run(|fs| async move {
+            let mut opening = pin!(open(fs));
+            assert!(poll!(&mut opening).is_pending());
+            told.await.unwrap();
+            opening.await
+        });
+        world.sleep(UPKEEP).await;
+        remover.unlink("raced").await;
+        world.wait_for_empty_devices(UPKEEP).await;
+        go_on.send(()).unwrap();
+        assert_eq!(opening.await.err().unwrap().code(), Some(Code::Stale));
     });
 }
 

@@ -59,6 +59,7 @@ impl File {
         let client = &self.client;
         self.check_saved()?;
         client.bulk.report_loss()?;
+        client.packed.make_way();
         if data.is_empty()
             || self.was_pending && client.bulk.write(self.id().0, &self.caller, position, data)
         {
