@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use sluicefs_proto::checksum::{crc32c, fill_trailer, trailer_bytes};
 use sluicefs_proto::id::{DeviceId, Generation};
 use sluicefs_proto::nvme::tcp::{Digests, Framing, MAX_HEAD_BYTES, Pdu, Sender};
-use sluicefs_proto::nvme::{AdminCommand, ShardCommand};
+use sluicefs_proto::nvme::{AdminCommand, ShardCommand, Sqe};
 use sluicefs_proto::shard::{ShardError, ShardId};
 use sluicefs_target::{Drive, InlineStore, MIN_DEVICE_BYTES, MemoryDevice, Reply};
 
@@ -50,7 +50,9 @@ fn pdu(input: &[u8]) {
     if let Pdu::CapsuleCmd(command) = &head.pdu {
         _ = AdminCommand::decode(command);
         if let Ok(shard) = ShardCommand::decode(command) {
-            assert_eq!(ShardCommand::decode(&shard.encode(1)), Ok(shard));
+            // The descriptor is the transport's to fill in.
+            let again = Sqe { sgl: command.sgl, ..shard.encode(1) };
+            assert_eq!(ShardCommand::decode(&again), Ok(shard));
         }
     }
     // Nobody sends more, and padding could take it past what a header can say.
