@@ -132,3 +132,33 @@ impl Keeper {
         Ok(true)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use sluicefs_proto::message::{Protection, Set, SetState, Tally};
+    use sluicefs_proto::standing::{Standing, Standings};
+
+    use super::*;
+
+    #[test]
+    fn the_chunks_with_the_fewest_shards_come_first() {
+        let set = |(id, stored_on)| SetState {
+            set: Some(Set { id, devices: vec![1, 2, 3] }),
+            tallies: vec![Tally { stored_on, chunks: 1, ..Tally::default() }],
+            successors: Vec::new(),
+        };
+        let sets = [(1, 0b111), (2, 0b011), (3, 0b100), (4, 0b110)].map(set).into();
+        let summary =
+            Summary { protection: Some(Protection::copies(3)), sets, ..Summary::default() };
+        let up = Standing {
+            is_readable: true,
+            is_working: true,
+            is_expected: true,
+            ..Standing::default()
+        };
+        let standings = Standings((1..=3).map(|device| (device, up.clone())).collect());
+        let mut due = jobs(FilesystemId(1), &summary, &Survey { standings, ..Survey::default() });
+        due.sort();
+        assert_eq!(Vec::from_iter(due.iter().map(|job| job.set)), [3, 2, 4]);
+    }
+}

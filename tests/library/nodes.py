@@ -35,15 +35,15 @@ def _is_stopped(pid):
 
 
 @contextlib.contextmanager
-def stopped():
-    """No node answers, and none closes a connection."""
+def stopped(pids=PIDS):
+    """None of them answers, and none closes a connection."""
     try:
-        for pid in PIDS:
+        for pid in pids:
             os.kill(pid, signal.SIGSTOP)
-        wait_for("the nodes to stop", lambda: all(map(_is_stopped, PIDS)))
+        wait_for("the nodes to stop", lambda: all(map(_is_stopped, pids)))
         yield
     finally:
-        for pid in PIDS:
+        for pid in pids:
             os.kill(pid, signal.SIGCONT)
 
 

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::process::Signal;
 
 use crate::rig::{MIB, Rig, assert_same, pattern};
@@ -62,6 +63,26 @@ fn a_config_works_as_windows_saves_it_and_a_fault_in_it_is_named() {
     rig.assert_refused(&list(wrong_token), &["refused the token"]);
     rig.assert_refused(&list(config.replace("token =", "tokn =")), &["typed.toml:2", "`token`"]);
     rig.assert_refused(&list(config.replacen("127.0.0.1:", "", 1)), &["`nodes`", "HOST:PORT"]);
+}
+
+#[test]
+fn another_clusters_certificates_are_refused_by_either_end() {
+    let rig = Rig::started(&["--size", "32M"]);
+    rig.run(&["dev", "--dir", "other", "--nodes", "1", "--size", "32M", "--", "true"]);
+    // Only a node's certificate lets `node add` in.
+    let add = ["node", "add", "new", "--control", "127.0.0.1:1", "--fabric", "127.0.0.1:2"];
+    let add = [&add[..], &["--config", "d/node1/node.toml"]].concat();
+    for files in [&["ca.pem"][..], &["node.pem", "node.key"]] {
+        let path = |cluster, file| rig.path(format!("{cluster}/node1/{file}"));
+        let exchange = |file| {
+            renameat_with(CWD, path("d", file), CWD, path("other", file), RenameFlags::EXCHANGE)
+                .unwrap()
+        };
+        files.iter().for_each(exchange);
+        rig.assert_refused(&add, &["no answer"]);
+        files.iter().for_each(exchange);
+    }
+    rig.run(&add);
 }
 
 #[test]

@@ -4,8 +4,11 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 
+use rustix::process::Signal;
+
 use crate::machine;
-use crate::rig::{MIB, Rig, assert_same, pattern, wait_for};
+use crate::rig::{MIB, Rig, assert_same, mounted, pattern, proc_field, wait_for};
+use crate::takeover::replace_server;
 
 fn save(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let mut file = File::create(path)?;
@@ -52,4 +55,18 @@ fn a_full_cluster_says_so_publishes_nothing_and_recovers_by_deleting() {
     assert_same(&fs::read(rig.path("b/again")).unwrap(), &new);
     fs::remove_file(rig.path("a/again")).unwrap();
     wait_until_empty(&rig);
+}
+
+#[test]
+fn a_mount_streams_many_times_its_memory() {
+    let Some(rig) = mounted() else { return };
+    rig.configure("d/client.toml", "memory = \"32MiB\"");
+    replace_server(&rig, Signal::USR2);
+    let (mut file, block) = (File::create(rig.path("a/large")).unwrap(), pattern(1, 8 * MIB));
+    (0..64).for_each(|_| file.write_all(&block).unwrap());
+    drop(file);
+    let mut file = File::open(rig.path("a/large")).unwrap();
+    assert_eq!(io::copy(&mut file, &mut io::sink()).unwrap(), 512 * MIB as u64);
+    let peak = proc_field(&format!("/proc/{}/status", rig.mount_pid("a")), "VmHWM");
+    assert!(peak.trim_end_matches(" kB").parse::<usize>().unwrap() < 128 << 10, "{peak}");
 }

@@ -13,7 +13,9 @@ fn tshark_decodes_file_and_volume_traffic_with_nothing_malformed() {
     if !(machine::is_root() && machine::can_run(&["tshark", "--version"])) {
         return;
     }
-    let rig = Rig::started(&["--nodes", "1", "--size", "64M"]);
+    let mut rig = Rig::started(&["--nodes", "1", "--size", "64M"]);
+    rig.configure("d/client.toml", "traffic_class = 40");
+    rig.reconfigure(&[1], |_| "traffic_class = 104".into());
     let (address, nqn) = volumes::create(&rig, "disk", &[]);
     let (filter, log) = (format!("tcp port {}", address.port()), File::create(rig.path("log")));
     let mut dumpcap =
@@ -70,4 +72,7 @@ fn tshark_decodes_file_and_volume_traffic_with_nothing_malformed() {
     assert_eq!(whole("nvme-tcp", "nvme-tcp.type"), ["0", "1", "4", "5", "6", "7", "9"]);
     assert_eq!(whole("_ws.malformed || _ws.expert.severity == error", "frame.number"), [""; 0]);
     assert_eq!(whole("nvme-tcp", "nvme-tcp.ddgst.status"), ["1"]);
+    // A put, and data from the node, each with its sender's class.
+    assert_eq!(whole("nvme.cmd.opc == 0x81", "ip.dsfield.dscp"), ["10"]);
+    assert_eq!(whole("nvme-tcp.type == 7", "ip.dsfield.dscp"), ["26"]);
 }

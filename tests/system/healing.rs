@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
+use std::time::Instant;
 
 use serde_json::Value;
 
@@ -106,11 +107,7 @@ fn the_scrub_mends_what_nobody_reads() {
     };
     let node = (1..=3).find(holds).unwrap();
     rot(&rig, node, &data[..4096]);
-    rig.kill_nodes(&[node]);
-    let config = format!("d/node{node}/node.toml");
-    fs::write(rig.path(&config), format!("scrub_interval = \"2s\"\n{}", rig.text(&config)))
-        .unwrap();
-    rig.restart_nodes(&[node]);
+    rig.reconfigure(&[node], |_| "scrub_interval = \"2s\"".into());
     rig.wait_for_status("the mending", |it| total(it, "mended_shards") > 0);
     assert!(rig.say(&["fsck", "default"]).contains(": 0 bad shards"));
 }
@@ -190,4 +187,38 @@ fn a_filesystem_that_is_made_while_nodes_are_down_gets_voters_that_are_up() {
     });
     rig.run(&["fs", "create", "coded", "--protection", "2+1"]);
     assert_eq!(rig.status()["filesystems"][1]["voters"], serde_json::json!([1, 4, 5]));
+}
+
+#[test]
+fn repair_keeps_to_its_rate() {
+    let mut rig = Rig::started(&["--size", "64M"]);
+    rig.reconfigure(&[1, 2, 3], |_| "repair_rate = \"1MiB\"".into());
+    rig.kill_nodes(&[3]);
+    // Each is a stripe, and a keeper rests after each second's worth.
+    fs::create_dir(rig.path("set")).unwrap();
+    (0..24).for_each(|n| fs::write(rig.path(format!("set/{n}")), pattern(n, MIB)).unwrap());
+    rig.run(&["cp", "-r", "set", "default:/"]);
+    let began = Instant::now();
+    rig.restart_nodes(&[3]);
+    let repaired = |status: &Value| total(status, "repaired_bytes");
+    let status = rig.wait_for_status("repair", |it| repaired(it) >= 18 * MIB as u64);
+    assert!(repaired(&status) <= 3 * (began.elapsed().as_secs() + 2) * MIB as u64, "{status}");
+}
+
+#[test]
+fn copies_go_to_different_racks_and_fsck_tells_out_of_reach_from_lost() {
+    let mut rig = Rig::started(&["--nodes", "5", "--size", "64M"]);
+    rig.reconfigure(&[1, 2, 3, 4, 5], |node| format!("rack = \"r{}\"", node.min(2)));
+    fs::write(rig.path("data"), pattern(1, 20 * MIB)).unwrap();
+    for (name, protection) in [("pair", "2x"), ("single", "1x")] {
+        rig.run(&["fs", "create", name, "--protection", protection]);
+        rig.run(&["cp", "data", &format!("{name}:/data")]);
+    }
+    let layout = rig.say(&["layout", "pair:/data"]);
+    assert!(layout.lines().skip(2).all(|line| line.contains(" 1:")), "{layout}");
+
+    let layout = rig.say(&["layout", "single:/data"]);
+    rig.kill_nodes(&[(1..=5).find(|node| layout.contains(&format!(" {node}:"))).unwrap()]);
+    let found = rig.output(rig.command(&["fsck", "single"]));
+    assert!(found.stdout.starts_with(b"single:/data: unreadable"), "{found:?}");
 }

@@ -59,8 +59,17 @@ fn reads_at_any_offset_match_a_model_of_overwrites_and_holes() {
 }
 
 #[test]
-fn a_read_goes_on_past_a_killed_node() {
-    let mut rig = Rig::started(&[]);
+fn a_read_of_copies_goes_on_past_a_killed_node() {
+    read_past_a_killed_node("3x");
+}
+
+#[test]
+fn a_read_of_slices_goes_on_past_a_killed_node() {
+    read_past_a_killed_node("2+1");
+}
+
+fn read_past_a_killed_node(protection: &str) {
+    let mut rig = Rig::started(&["--protection", protection]);
     let (bytes, mut found) = (pattern(1, 24 * MIB), vec![0; 24 * MIB]);
     rig.put("f", &bytes);
     let file = connect(&rig).open("f").unwrap();

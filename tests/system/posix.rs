@@ -42,6 +42,24 @@ fn holes_are_found_punched_and_read_as_zeros() {
 }
 
 #[test]
+fn a_range_is_zeroed_xattrs_are_listed_and_a_read_leaves_the_access_time() {
+    let Some(rig) = mounted() else { return };
+    let (mut file, other) = (File::create(rig.path("a/file")).unwrap(), rig.path("b/file"));
+    io::Write::write_all(&mut file, b"abcdef").unwrap();
+    rustix::fs::fallocate(&file, FallocateFlags::ZERO_RANGE, 4, 4).unwrap();
+    for name in ["user.one", "user.two"] {
+        rustix::fs::fsetxattr(&file, name, b"", XattrFlags::empty()).unwrap();
+    }
+    file.set_times(fs::FileTimes::new().set_accessed(std::time::UNIX_EPOCH)).unwrap();
+    drop(file);
+    assert_eq!(fs::read(&other).unwrap(), b"abcd\0\0\0\0");
+    let mut names = [0; 18];
+    assert_eq!(rustix::fs::listxattr(&other, &mut names), Ok(18));
+    assert_eq!(&names, b"user.one\0user.two\0");
+    assert_eq!([other, rig.path("a/file")].map(|it| it.metadata().unwrap().atime()), [0, 0]);
+}
+
+#[test]
 fn a_copy_shares_its_sources_stripes_and_outlives_it() {
     let Some(rig) = mounted() else { return };
     let data = pattern(1, 5 * MIB);

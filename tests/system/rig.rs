@@ -59,6 +59,12 @@ pub fn has_ended(pid: u32) -> bool {
     fs::read_to_string(format!("/proc/{pid}/stat")).map_or(true, |stat| stat.contains(") Z "))
 }
 
+/// From a `status` file in `/proc`.
+pub fn proc_field(path: &str, name: &str) -> String {
+    let text = fs::read_to_string(path).unwrap();
+    text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).unwrap().trim().into()
+}
+
 pub fn children(pid: u32) -> Vec<u32> {
     let parent = format!("\nPPid:\t{pid}\n");
     let is_child = |pid: &u32| {
@@ -273,6 +279,20 @@ impl Rig {
     pub fn restart_nodes(&mut self, nodes: &[u64]) {
         self.start_nodes(nodes, &[]);
         self.wait_until_up();
+    }
+
+    /// Puts a line at the top of a config.
+    pub fn configure(&self, file: &str, line: &str) {
+        fs::write(self.path(file), format!("{line}\n{}", self.text(file))).unwrap();
+    }
+
+    /// Restarts the nodes, each with one more line in its config.
+    pub fn reconfigure(&mut self, nodes: &[u64], line: impl Fn(u64) -> String) {
+        self.kill_nodes(nodes);
+        for &node in nodes {
+            self.configure(&format!("d/node{node}/node.toml"), &line(node));
+        }
+        self.restart_nodes(nodes);
     }
 
     pub fn start_nodes(&mut self, nodes: &[u64], flags: &[&str]) {

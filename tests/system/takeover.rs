@@ -2,19 +2,21 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
 use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::process::Signal;
 
-use crate::rig::{MIB, Rig, Running, assert_same, has_ended, mounted, pattern, signal, wait_for};
+use crate::rig::{
+    BINARY, MIB, Rig, Running, assert_same, children, has_ended, mounted, pattern, signal, wait_for,
+};
 
 /// Returns once another server has taken `a` over.
 ///
 /// It starts no process, since that would flush the files that the test has open.
-fn replace_server(rig: &Rig, how: Signal) {
+pub fn replace_server(rig: &Rig, how: Signal) {
     let takeovers = || rig.text("d/mount1.log").matches("serves the mount").count();
     let before = takeovers();
     signal(if how == Signal::USR2 { rig.supervisor_pid("a") } else { rig.mount_pid("a") }, how);
@@ -94,7 +96,7 @@ fn a_change_that_was_under_way_happens_once() {
     };
     let folders = |_| fs::create_dir(&folder).and_then(|()| fs::remove_dir(&folder)).unwrap();
     let links = |_| {
-        std::os::unix::fs::symlink("target", &link).unwrap();
+        symlink("target", &link).unwrap();
         fs::rename(&link, link.with_extension("last")).unwrap();
     };
     under_takeovers(&rig, &[Signal::KILL; 6], &[&exchange, &folders, &links]);
@@ -175,6 +177,23 @@ fn a_server_goes_on_without_its_supervisor_until_it_is_unmounted() {
     assert_eq!(fs::read(rig.path("b/file")).unwrap(), b"bytes");
     rig.stop_with(Signal::TERM);
     wait_for("the server's end", || has_ended(server).then_some(()));
+}
+
+#[test]
+fn a_program_that_has_been_replaced_by_a_broken_one_does_not_end_the_mount() {
+    let Some(rig) = mounted() else { return };
+    fs::write(rig.path("a/file"), b"bytes").unwrap();
+    let program = rig.path("program");
+    fs::create_dir(rig.path("c")).and_then(|()| symlink(BINARY, &program)).unwrap();
+    let mut command = rig.program(&program, &["mount", "default", "c"]);
+    let mut mount = Running(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
+    let file = wait_for("the mount", || File::open(rig.path("c/file")).ok());
+
+    fs::remove_file(&program).and_then(|()| symlink("/bin/false", &program)).unwrap();
+    signal(children(mount.0.id())[0], Signal::KILL);
+    assert_eq!(io::read_to_string(file).unwrap(), "bytes");
+    signal(mount.0.id(), Signal::TERM);
+    assert!(mount.wait().success());
 }
 
 #[test]

@@ -10,7 +10,7 @@ use sluicefs_proto::id::DeviceId;
 use sluicefs_proto::nvme::Nqn;
 use sluicefs_target::{Drive, FormatOptions};
 
-use crate::rig::{MIB, Rig, assert_same, pattern, wait_for};
+use crate::rig::{MIB, Rig, assert_same, pattern, proc_field, wait_for};
 
 pub const HOST: &str = "nqn.2026-01.org.example:host";
 const SECRET: &str = "DHHC-1:00:AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAACtVQoZ:";
@@ -183,4 +183,16 @@ fn a_standalone_target_keeps_its_volumes_and_objects_and_spares_other_data() {
     }
     assert_same(&fs::read(rig.path("foreign")).unwrap(), &pattern(2, 32 * MIB));
     assert_eq!(start_target(&mut rig, &["--device", "device", "--delete-volume", "disk"]).1, "");
+}
+
+#[test]
+fn a_reactor_runs_on_the_core_that_it_is_given() {
+    let mut rig = Rig::new();
+    let allowed = proc_field("/proc/self/status", "Cpus_allowed_list");
+    let core = allowed.rsplit([',', '-']).next().unwrap();
+    start_target(&mut rig, &["--memory", "32M", "--cores", core]);
+    let threads = fs::read_dir(format!("/proc/{}/task", rig.dev_pid())).unwrap();
+    let files = threads.map(|thread| format!("{}/status", thread.unwrap().path().display()));
+    let reactors = files.filter(|file| proc_field(file, "Name").starts_with("reactor"));
+    assert_eq!(Vec::from_iter(reactors.map(|file| proc_field(&file, "Cpus_allowed_list"))), [core]);
 }

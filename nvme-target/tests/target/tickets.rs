@@ -77,3 +77,11 @@ fn a_ticket_stops_working_when_it_expires_and_a_new_one_takes_over() {
     client.host.present(key().sign(&ticket(Rights::Read)));
     assert_eq!(client.error(to, get(shard(1), 0, 1)), None);
 }
+
+#[test]
+fn only_a_nodes_ticket_reaches_the_room_that_is_kept_for_repair() {
+    let (target, to) = target_with_a_shard();
+    target.limit_clients(to.device, target.usage()[0].used_bytes);
+    let error = |rights| Client::holding(&ticket(rights)).error(to, put(shard(10), b"more"));
+    assert_eq!([Rights::Write, Rights::Node].map(error), [Some(ShardError::NoSpace), None]);
+}

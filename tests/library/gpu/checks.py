@@ -207,6 +207,21 @@ class Checks(unittest.TestCase):
         self.assert_same(other.get(), DATA)
         self.assert_same(array.get(), FILLER * array.size)
 
+    def test_a_slice_that_has_to_be_rebuilt_bounces(self):
+        run(os.environ["SLUICEFS"], "fs", "create", "coded", "--protection", "2+1")
+        with sluicefs.connect("coded") as coded:
+            coded.write_from("data", DATA)
+            # Once a chunk is coded, one of any two nodes has a data slice of it.
+            run(os.environ["SLUICEFS"], "status", "--wait", "100s")
+            with nodes.counting() as counts:
+                for pid in nodes.PIDS[1:]:
+                    array = filled(len(DATA))
+                    with nodes.stopped([pid]):
+                        self.assertEqual(coded.read_into("data", array), len(DATA))
+                    self.assert_same(array.get(), DATA)
+                    run(os.environ["SLUICEFS"], "status", "--wait", "100s")
+        self.assertGreater(counts["gpu_bounced_bytes"], 0)
+
     def test_a_signal_handler_can_checkpoint_while_a_read_has_all_the_staging_memory(self):
         long, small = DATA * (8 if PATH == "bounced" else 1), Array(9).set(b"123456789")
         fs.write_from("long", long)

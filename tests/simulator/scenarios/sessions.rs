@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use futures::join;
 use sluicefs_client::{Error, Position};
+use sluicefs_proto::id::GroupId;
 use sluicefs_proto::limits::SESSION_TERM;
+use sluicefs_proto::message::request::Ask;
+use sluicefs_proto::message::{Code, Done, Join, OpenSession, Tend, Upkeep};
 
 use super::{UPKEEP, play};
 use crate::world::{FILESYSTEM_GROUP, Machine};
@@ -64,5 +67,24 @@ fn time_without_a_leader_expires_no_session() {
         writer.run(|_| file.close()).await.unwrap();
         assert_eq!(reader.load("kept").await.unwrap(), b"bytes");
         assert!(!writer.has_lost_its_session().await && !reader.has_lost_its_session().await);
+    });
+}
+
+#[test]
+fn a_client_may_not_do_a_nodes_work() {
+    play(|_, [client, _]| async move {
+        for (group, ask) in [
+            (FILESYSTEM_GROUP, Ask::Upkeep(Upkeep::default())),
+            (FILESYSTEM_GROUP, Ask::Tend(Tend::default())),
+            (
+                FILESYSTEM_GROUP,
+                Ask::OpenSession(OpenSession { shift: true, ..OpenSession::default() }),
+            ),
+            (GroupId::CLUSTER, Ask::Join(Join::default())),
+        ] {
+            let answer =
+                client.run(|fs| async move { fs.cluster().call::<Done>(group, ask).await });
+            assert_eq!(answer.await.unwrap_err().code(), Some(Code::NotPermitted));
+        }
     });
 }

@@ -2,6 +2,7 @@
 //! a refused operation changed none of them.
 
 mod batches;
+mod examine;
 mod extents;
 mod links;
 mod listings;
