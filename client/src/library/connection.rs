@@ -92,7 +92,7 @@ impl Connection {
 
     pub(super) async fn live(&self) -> Result<Arc<Live>> {
         let Shared { name, config, live } = &*self.0;
-        let open = async {
+        let open = || async {
             if config.transport == Some(TransportMode::Rdma) {
                 check_rdma()
                     .map_err(|why| Error::Setup(format!("`transport` is rdma, but {why}")))?;

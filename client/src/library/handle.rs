@@ -69,7 +69,7 @@ impl Handle {
 
     pub(super) async fn opened(&self) -> Result<Arc<Open>> {
         let Shared { connection, id, options, is_closed, open } = &*self.0;
-        let reopen = async {
+        let reopen = || async {
             if is_closed.load(Ordering::SeqCst) {
                 return Err(Error::Closed);
             }

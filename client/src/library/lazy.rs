@@ -16,11 +16,15 @@ impl<T: Send + Sync> Lazy<T> {
         Self(slot)
     }
 
-    pub async fn get_or_open(&self, open: impl Future<Output = Result<T>>) -> Result<Arc<T>> {
+    /// Opening takes a large future. Boxed, it does not weigh on every call that finds it open.
+    pub async fn get_or_open<F: Future<Output = Result<T>>>(
+        &self,
+        open: impl FnOnce() -> F,
+    ) -> Result<Arc<T>> {
         let mut slot = self.0.get().lock().await;
         match &*slot {
             Some(opened) => Ok(Arc::clone(opened)),
-            None => Ok(Arc::clone(slot.insert(Arc::new(open.await?)))),
+            None => Ok(Arc::clone(slot.insert(Arc::new(Box::pin(open()).await?)))),
         }
     }
 

@@ -54,7 +54,11 @@ impl Connection {
                 {
                     return Ok(Handle::new(at, file));
                 }
-                at.open(InodeId(at.resolve(path, true).await?.id), OpenOptions::READ).await
+                // Boxed, since it is large and rare.
+                Box::pin(async {
+                    at.open(InodeId(at.resolve(path, true).await?.id), OpenOptions::READ).await
+                })
+                .await
             };
             Ok(overlap(paths.clone().map(&open)).await)
         })
