@@ -83,6 +83,10 @@ fn decode<V: Record>(key: &[u8], mut value: &[u8]) -> Result<Stored<V>> {
         .map_err(|error| Error::Corrupt(format!("record {key:02x?} is unreadable: {error}")))
 }
 
+fn gone<V>(key: &Key<V>) -> Error {
+    Error::Corrupt(format!("record {:02x?} is gone", key.bytes))
+}
+
 /// Typed reads.
 pub trait Table: Rows {
     fn read<V: Record>(&self, key: &Key<V>) -> Result<Option<V>> {
@@ -91,7 +95,22 @@ pub trait Table: Rows {
 
     /// Reads a record that another one refers to.
     fn read_linked<V: Record>(&self, key: &Key<V>) -> Result<V> {
-        self.read(key)?.ok_or_else(|| Error::Corrupt(format!("record {:02x?} is gone", key.bytes)))
+        self.read(key)?.ok_or_else(|| gone(key))
+    }
+
+    /// The same, and in the same search those of the next `rows` records that are in `span`.
+    fn read_linked_with<V: Record, W: Record>(
+        &self,
+        key: &Key<V>,
+        span: &Span<W>,
+        rows: usize,
+    ) -> Result<(V, Vec<W>)> {
+        let found = self.scan(&key.bytes, &span.to, rows + 1)?;
+        let first = found.first().filter(|(first, _)| *first == key.bytes);
+        let (_, value) = first.ok_or_else(|| gone(key))?;
+        let others = found.iter().filter(|(key, _)| *key >= span.from.bytes);
+        let others = others.map(|(key, value)| Ok(decode(key, value)?.record));
+        Ok((decode(&key.bytes, value)?.record, others.collect::<Result<_>>()?))
     }
 
     fn list_stored<V: Record>(&self, span: &Span<V>, limit: usize) -> Result<Vec<Stored<V>>> {

@@ -1,13 +1,14 @@
 //! Answers that change nothing.
 
-use std::collections::BTreeSet;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 
 use sluicefs_proto::id::InodeId;
 use sluicefs_proto::limits::{MAX_LISTING_ENTRIES, SMALL_FILE_BYTES};
 use sluicefs_proto::message::query::Kind;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{
-    Caller, Code, Extent, FileMap, Found, Inode, List, Listed, Listing, Lock, Locks, Query,
+    Caller, Code, Extent, FileMap, Found, Inode, List, Listed, Listing, Lock, Locks, Query, Stripe,
     Stripes, Summary, mode,
 };
 use sluicefs_raft::{Result, Rows};
@@ -98,14 +99,40 @@ fn map(rows: &dyn Rows, file: Inode, start: u64, limit: usize) -> Result<FileMap
     Ok(FileMap { inode: Some(file), start, end, extents, stripes: stripes.collect::<Result<_>>()? })
 }
 
-fn with_small_map(rows: &dyn Rows, caller: &Caller, inode: Inode) -> Result<FileMap> {
+fn without_map(inode: Inode) -> FileMap {
+    FileMap { inode: Some(inode), ..FileMap::default() }
+}
+
+fn gets_small_map(caller: &Caller, inode: &Inode) -> bool {
     let is_small =
         inode.is_file() && inode.size <= SMALL_FILE_BYTES && inode.extents <= LISTED_EXTENTS;
-    if is_small && access::allows(caller, &inode, mode::READ) {
+    is_small && access::allows(caller, inode, mode::READ)
+}
+
+fn with_small_map(rows: &dyn Rows, caller: &Caller, inode: Inode) -> Result<FileMap> {
+    if gets_small_map(caller, &inode) {
         map(rows, inode, 0, MAP_EXTENTS)
     } else {
-        Ok(FileMap { inode: Some(inode), ..FileMap::default() })
+        Ok(without_map(inode))
     }
+}
+
+/// The same in one search for most files, since a directory's files share a few `stripes`.
+fn listed_map(
+    rows: &dyn Rows,
+    caller: &Caller,
+    id: u64,
+    stripes: &mut BTreeMap<u64, Stripe>,
+) -> Result<FileMap> {
+    let (inode, extents) = rows.read_linked_with(&keys::inode(id), &keys::extents(id).all(), 1)?;
+    let ([extent], 1, true) = (&extents[..], inode.extents, gets_small_map(caller, &inode)) else {
+        return with_small_map(rows, caller, inode);
+    };
+    let stripe = match stripes.entry(extent.stripe) {
+        Entry::Occupied(known) => known.into_mut(),
+        Entry::Vacant(new) => new.insert(rows.read_linked(&keys::stripes().number(extent.stripe))?),
+    };
+    Ok(FileMap { end: u64::MAX, extents, stripes: vec![stripe.clone()], ..without_map(inode) })
 }
 
 fn list(rows: &dyn Rows, caller: &Caller, request: List) -> Checked<Listing> {
@@ -118,16 +145,16 @@ fn list(rows: &dyn Rows, caller: &Caller, request: List) -> Checked<Listing> {
     let complete = found.len() <= limit;
     found.truncate(limit);
 
-    let mut entries = Vec::with_capacity(found.len());
+    let (mut entries, mut stripes) = (Vec::with_capacity(found.len()), BTreeMap::new());
     for entry in found {
-        let mut inode = rows.read_linked(&keys::inode(entry.inode))?;
-        if !searchable {
-            inode = Inode { id: inode.id, mode: inode.mode & mode::TYPE, ..Inode::default() };
-        }
         let map = if request.with_maps && searchable {
-            with_small_map(rows, caller, inode)?
+            listed_map(rows, caller, entry.inode, &mut stripes)?
         } else {
-            FileMap { inode: Some(inode), ..FileMap::default() }
+            let mut inode = rows.read_linked(&keys::inode(entry.inode))?;
+            if !searchable {
+                inode = Inode { id: inode.id, mode: inode.mode & mode::TYPE, ..Inode::default() };
+            }
+            without_map(inode)
         };
         entries.push(Listed { entry: Some(entry), map: Some(map) });
     }

@@ -46,3 +46,30 @@ fn a_listing_carries_the_maps_of_small_files_that_the_caller_may_read() {
     rig.by(&ALICE).chmod(ROOT, 0o744).unwrap();
     assert_eq!(shown(rig.by(&BOB)), [(0, 0); 3]);
 }
+
+#[test]
+fn a_listed_map_is_the_one_that_a_lookup_gives() {
+    let mut rig = Rig::new();
+    let [_, plain, neighbour, split, tagged, sparse] =
+        ["empty", "plain", "neighbour", "split", "tagged", "sparse"].map(|it| rig.file(ROOT, it));
+    rig.directory(ROOT, "folder");
+    let mut shared = rig.commit(plain, &[(Some(0), 10), (Some(0), 20)]);
+    let writes = shared.files[0].writes.split_off(1);
+    shared.files.push(FileWrites { inode: neighbour, writes, mtime_ns: 7 });
+    rig.run(Kind::Commit(shared)).unwrap();
+    for (file, offset) in [(split, 0), (split, 100), (tagged, 0), (sparse, 500)] {
+        rig.write(file, offset, 10).unwrap();
+    }
+    let (name, value) = (b"user.label".to_vec(), Some(b"cat".to_vec()));
+    let tag = SetXattr { inode: tagged, name, value, ..SetXattr::default() };
+    rig.run(Kind::SetXattr(tag)).unwrap();
+
+    let mut extents = Vec::new();
+    for listed in rig.list(ROOT, 0, 10).unwrap().entries {
+        let lookup = Lookup { parent: ROOT, name: listed.entry.unwrap().name };
+        let found: Box<Found> = rig.ask(Question::Lookup(lookup)).unwrap();
+        assert_eq!(listed.map, found.map);
+        extents.push(listed.map.unwrap().extents.len());
+    }
+    assert_eq!(extents, [0, 1, 1, 2, 1, 1, 0]);
+}
