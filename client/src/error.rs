@@ -25,7 +25,7 @@ pub enum Error {
     NoAnswer {
         /// For how long the call tried.
         waited: Duration,
-        /// What the last try met.
+        /// What the last try met, and any long wait for a lease before it.
         cause: String,
     },
     /// The session expired during the call. A change may or may not have happened.

@@ -44,6 +44,7 @@ impl Cluster {
         let (mut next, mut failed, mut turn) = (None, None, 0);
         // The nodes that this call has failed to reach, and a follower that named one as the leader.
         let (mut unreached, mut relay) = (BTreeSet::new(), None);
+        let mut held_up = Duration::ZERO;
         loop {
             let node = self.leader(group).or(next.take());
             let node = node.unwrap_or_else(|| self.next_candidate(group, &mut turn, failed));
@@ -53,6 +54,7 @@ impl Cluster {
                 Ask::Relay(Request { ask: Some(ask.clone()), ..Request::default() }.encode_to_vec())
             };
             let asked = self.environment().clock.now();
+            let mut is_busy = false;
             let cause = match self
                 .ask_once(node, group, if is_relayed { relayed() } else { ask.clone() }, patience)
                 .await
@@ -68,6 +70,7 @@ impl Cluster {
                 }
                 Some(Ok(Answer::Failure(failure))) if failure.code() == Code::Busy => {
                     (next, relay) = (Some(node), is_new_relay.then_some(node));
+                    is_busy = true;
                     "it is busy, or waiting for another client's lease".into()
                 }
                 Some(Ok(answer)) => {
@@ -100,8 +103,18 @@ impl Cluster {
                 self.0.leaders.known.lock().retain(|led, leader| (*led, *leader) != (group, node));
             }
             if !retry.pause().await {
-                let cause = format!("{node}: {cause}");
-                return Err(Error::NoAnswer { waited: self.options().timeout, cause });
+                let (waited, mut cause) = (self.options().timeout, format!("{node}: {cause}"));
+                // The last try alone would blame the nodes for a wait that was another client's doing.
+                if !is_busy && held_up >= waited / 3 {
+                    cause = format!(
+                        "{cause}, after {} s of waiting for a busy leader or another client's lease",
+                        held_up.as_secs()
+                    );
+                }
+                return Err(Error::NoAnswer { waited, cause });
+            }
+            if is_busy {
+                held_up += self.environment().clock.now().saturating_sub(asked);
             }
         }
     }

@@ -7,9 +7,9 @@ use sluicefs_client::{Error, Filesystem, InodeId, Position};
 use sluicefs_proto::limits::SESSION_TERM;
 use sluicefs_proto::message::Code;
 
-use super::{ROOT, UPKEEP, play};
+use super::{ROOT, UPKEEP, play, play_with};
 use crate::checks::create;
-use crate::world::{Client, USER};
+use crate::world::{Client, Settings, USER};
 
 const FILES: usize = 100;
 
@@ -69,6 +69,29 @@ fn idle_leases_go_back_so_a_later_death_costs_nothing() {
         other.rename("draft", "final").await.unwrap();
         assert!(world.now() - began < Duration::from_secs(5));
         assert_eq!(other.count(folder).await, FILES);
+    });
+}
+
+#[test]
+fn a_call_that_a_dead_writer_held_up_says_so_whatever_its_last_try_met() {
+    const TIMEOUT: Duration = Duration::from_secs(20);
+    let impatient = |settings| Settings { timeout: TIMEOUT, ..settings };
+    play_with(impatient, |world, [writer, other]| async move {
+        let folder = writer.fill_draft().await;
+        world.crash_client(writer.side);
+        world.start_client(writer.side);
+        let outage = async {
+            world.sleep(TIMEOUT * 3 / 4).await;
+            (0..3).for_each(|node| world.crash_node(node));
+        };
+        let list = other.run(|fs| async move { fs.list_all(&USER, folder).await });
+        let error = join!(list, outage).0.unwrap_err().to_string();
+        assert!(
+            error.contains("s of waiting for a busy leader or another client's lease"),
+            "{error}"
+        );
+        (0..3).for_each(|node| world.start_node(node));
+        world.sleep(SESSION_TERM + UPKEEP).await;
     });
 }
 
