@@ -71,11 +71,13 @@ impl World {
 
 /// Returns once the last fault is over and everything runs again.
 pub async fn inflict(world: &Arc<World>) {
+    // On a slower network a client never makes files fast enough to write them behind.
+    let delays = if world.settings.is_bulk() { [200, 500, 1000] } else { [500, 5000, 20_000] };
     let usual = Weather {
         loss: world.pick(0..3) * 3,
         duplication: world.pick(0..3) * 20,
         stragglers: world.pick(0..3) * 2,
-        max_delay_us: [500, 5000, 20_000][world.index(3)],
+        max_delay_us: delays[world.index(3)],
     };
     world.network.lock().weather = usual;
     let end = world.now() + SEASON;

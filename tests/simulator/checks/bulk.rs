@@ -43,10 +43,23 @@ async fn round(world: &Arc<World>) -> Option<()> {
         world.sleep(world.millis(0..1500)).await;
         if world.chance(30) { verify(world, &writer, folder, &closed).await } else { 0 }
     };
-    let (written, seen) = join!(writer.call("create in bulk", write), peek);
-    if world.faults_ended().is_none() && world.chance(10) {
-        world.crash_client(writer.side);
-        world.start_client(writer.side);
+    let crash = || {
+        if world.faults_ended().is_none() {
+            world.crash_client(writer.side);
+            world.start_client(writer.side);
+        }
+    };
+    let write = async {
+        let written = writer.call("create in bulk", write).await;
+        // By the end of the peek most files have landed, so only a crash now is likely to lose any.
+        if written.is_some() && !syncs && world.chance(20) {
+            crash();
+        }
+        written
+    };
+    let (written, seen) = join!(write, peek);
+    if world.chance(10) {
+        crash();
     }
     let found = verify(world, &writer, folder, &closed).await;
     assert!(found >= seen, "directory {folder} has lost files that another client saw");
