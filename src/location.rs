@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use futures::executor::block_on;
 use sluicefs_client::config::ClientConfig;
-use sluicefs_client::{Caller, Cluster, Filesystem, Inode, InodeId, OpenOptions};
+use sluicefs_client::{Caller, Cluster, Filesystem, Inode, InodeId, Local, Manner, OpenOptions};
 
 use crate::config;
 use crate::text::printable;
@@ -55,12 +55,14 @@ pub struct Remote {
 pub struct Remotes<'a> {
     config: &'a config::Flag,
     cluster: Option<Cluster>,
+    /// What its filesystems may do with this host's drives.
+    pub local: Local,
     open: Vec<(String, Arc<Remote>)>,
 }
 
 impl<'a> Remotes<'a> {
     pub fn new(config: &'a config::Flag) -> Self {
-        Self { config, cluster: None, open: Vec::new() }
+        Self { config, cluster: None, local: Local::default(), open: Vec::new() }
     }
 
     /// Uses this cluster, and not the one that the command line names.
@@ -78,8 +80,8 @@ impl<'a> Remotes<'a> {
             None => self.cluster.insert(block_on(self.config.client()?.connect())?),
         };
         let caller = sluicefs_client::this_process();
-        let remote =
-            Arc::new(Remote { filesystem: block_on(Filesystem::open(cluster, name))?, caller });
+        let opening = Filesystem::open_on(cluster, name, Manner::default(), self.local.clone());
+        let remote = Arc::new(Remote { filesystem: block_on(opening)?, caller });
         self.open.push((name.into(), remote.clone()));
         Ok(remote)
     }

@@ -2,6 +2,7 @@
 
 mod commands;
 mod config;
+mod host;
 mod location;
 mod process;
 mod text;
@@ -12,8 +13,8 @@ use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    bench, cat, cp, dev, device, fs, fsck, gpu_check, layout, ls, mount, node, status, target,
-    volume,
+    bench, cache, cat, cp, dev, device, doctor, drain, fs, fsck, gpu_check, layout, ls, mount,
+    node, scratch, stage, status, target, top, unstage, volume,
 };
 
 const USAGE_STATUS: u8 = 2;
@@ -43,6 +44,22 @@ enum Command {
     Fs(fs::Command),
     /// Check a filesystem while it is in use, and name each damaged file
     Fsck(fsck::Args),
+    /// Pull a folder or a file into this host's cache, and pin it there
+    Stage(stage::Args),
+    /// Release what `stage` has pinned
+    Unstage(unstage::Args),
+    /// Show what this host's cache holds
+    #[command(subcommand)]
+    Cache(cache::Command),
+    /// Wait until all that has been written is durable in the cluster
+    Drain(drain::Args),
+    /// Make, release and sweep jobs' local folders; give a folder in the cluster a time to live
+    #[command(subcommand)]
+    Scratch(scratch::Command),
+    /// Say whether a folder on any file system can keep a training job fed, and if not, why
+    Doctor(doctor::Args),
+    /// Show a mount's throughput, latency and cache hits as they happen
+    Top(top::Args),
     /// Create, list and delete block volumes
     #[command(subcommand)]
     Volume(volume::Command),
@@ -84,6 +101,13 @@ fn main() -> ExitCode {
         Command::Status(args) => status::run(&args, &config),
         Command::Fs(command) => fs::run(command, &config),
         Command::Fsck(args) => fsck::run(&args, &config),
+        Command::Stage(args) => stage::run(&args, &config),
+        Command::Unstage(args) => unstage::run(&args, &config),
+        Command::Cache(command) => cache::run(&command, &config),
+        Command::Drain(args) => drain::run(&args),
+        Command::Scratch(command) => scratch::run(&command, &config),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Top(args) => top::run(&args),
         Command::Volume(command) => volume::run(command, &config),
         Command::Target(args) => target::run(args),
         Command::Bench(command) => bench::run(&command, &config),

@@ -89,6 +89,12 @@ pub fn stop_all<'a>(
     running.into_iter().for_each(|process| drop(process.kill()));
 }
 
+/// The time that this process has spent on cores.
+pub fn cpu_ns() -> u64 {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
+    Duration::try_from(time).map_or(0, |time| time.as_nanos().try_into().unwrap_or(u64::MAX))
+}
+
 /// Every client costs a node a few descriptors, and the usual soft limit is 1,024.
 pub fn raise_open_file_limit() {
     let Rlimit { maximum, .. } = rustix::process::getrlimit(Resource::Nofile);

@@ -2,8 +2,10 @@
 
 use std::fmt::{Display, Write as _};
 use std::io::{self, Write};
+use std::time::{Duration, UNIX_EPOCH};
 
 use bytesize::ByteSize;
+use indicatif::{ProgressBar, ProgressStyle};
 
 /// Prints one line on standard error, whatever the names in it hold.
 pub fn notice(message: impl Display) {
@@ -39,17 +41,40 @@ pub fn size(bytes: u64) -> String {
     ByteSize(bytes).display().iec().to_string()
 }
 
+/// A Unix time, in UTC.
+pub fn moment(unix_seconds: u64) -> String {
+    const YEAR_10000: u64 = 253_402_300_800;
+    humantime::format_rfc3339_seconds(
+        UNIX_EPOCH + Duration::from_secs(unix_seconds.min(YEAR_10000 - 1)),
+    )
+    .to_string()
+}
+
+/// A bar for bytes. It shows only on a terminal.
+pub fn progress_bar() -> ProgressBar {
+    const TEMPLATE: &str = "{bytes}/{total_bytes} {wide_bar} {bytes_per_sec}, {eta} left {msg}";
+    ProgressBar::new(0)
+        .with_style(ProgressStyle::with_template(TEMPLATE).expect("it is well formed"))
+}
+
 /// Writes rows in aligned columns.
 pub fn table<const N: usize>(
     out: &mut impl Write,
     heading: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> io::Result<()> {
-    let rows: Vec<[String; N]> = [heading.map(String::from)].into_iter().chain(rows).collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+    let rows = [heading.map(String::from)].into_iter().chain(rows);
+    columns(out, &rows.map(Vec::from).collect::<Vec<_>>())
+}
+
+/// The same for rows that are as long as the first.
+pub fn columns(out: &mut impl Write, rows: &[Vec<String>]) -> io::Result<()> {
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
     for row in rows {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}"));
+        let cells =
+            row.iter().zip(widths.iter().copied()).map(|(cell, width)| format!("{cell:width$}"));
         writeln!(out, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
     }
     Ok(())

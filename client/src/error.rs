@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io;
 use std::time::Duration;
 
+use sluicefs_proto::id::StripeId;
 use sluicefs_proto::message::{Code, Failure};
 use sluicefs_proto::shard::{ShardError, ShardId};
 
@@ -34,6 +35,20 @@ pub enum Error {
     /// Small files that had been made in bulk and closed, or removals, were lost for this reason.
     #[error("files that had just been made or removed in bulk were not saved: {0}")]
     FilesLost(Box<Error>),
+    /// A host of this mount's group lost what it had not drained, and the changes behind that were undone.
+    #[error(
+        "changes that had not drained were undone, since {host:?} could not drain; \
+         what they wrote is in files named .NAME.recovered-N"
+    )]
+    DrainCancelled {
+        /// Its name.
+        host: String,
+    },
+    /// The bytes are only on the local tier of a host that is lost or still draining, or are damaged there.
+    #[error(
+        "stripe {0} has not been drained by the host that wrote it; see `sluicefs cache status` there"
+    )]
+    Undrained(StripeId),
     /// No set has room.
     #[error("the cluster's devices are full; delete something")]
     NoSpace,
@@ -122,6 +137,7 @@ impl Error {
             Self::Setup(_) => libc::EINVAL,
             Self::NoAnswer { .. } | Self::SessionLost => libc::EIO,
             Self::NotStored { .. } | Self::NotRead { .. } => libc::EIO,
+            Self::DrainCancelled { .. } | Self::Undrained(_) => libc::EIO,
         }
     }
 }
@@ -149,7 +165,7 @@ fn errno(code: Code) -> i32 {
         Code::Locked => libc::EAGAIN,
         Code::TooManyLocks => libc::ENOLCK,
         Code::Unspecified | Code::NotLeader | Code::Busy | Code::SessionExpired => libc::EIO,
-        Code::Fenced | Code::Recalling | Code::Contended | Code::Lost => libc::EIO,
+        Code::Fenced | Code::Recalling | Code::Contended | Code::Lost | Code::Draining => libc::EIO,
     }
 }
 

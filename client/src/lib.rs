@@ -10,7 +10,8 @@
 //! reads are sequential.
 //!
 //! A client that takes leases answers from its `cache` of names, attributes and maps until they are
-//! recalled, and packs small files that it makes in `bulk` into shared stripes.
+//! recalled, and packs small files that it makes in `bulk` into shared stripes. Given local drives, it keeps
+//! copies of what it reads in a `tier`, and can write back: its stripes then stay on the host until they `drain`.
 //!
 //! That logic is plain `async` Rust over an [`Environment`], and names no runtime, so the simulator
 //! runs it as it is. [`Cluster::connect`] gives it the real one: the client's own I/O threads. Its
@@ -21,12 +22,14 @@ mod bulk;
 mod cache;
 mod cluster;
 pub mod config;
+mod drain;
 mod environment;
 mod error;
 mod file;
 mod filesystem;
 mod fork;
 mod gpu;
+mod host;
 pub mod library;
 mod lock;
 mod mounts;
@@ -35,6 +38,7 @@ mod path;
 mod runtime;
 mod session;
 mod stripe;
+mod tier;
 mod volumes;
 
 pub use sluicefs_fabric::{
@@ -48,12 +52,15 @@ pub use sluicefs_proto::message::{
 
 pub use self::cache::Receipt;
 pub use self::cluster::Cluster;
+pub use self::drain::{Originals, WriteBack};
 pub use self::environment::{Clock, Environment, LinkError, Metadata, Shards};
 pub use self::error::{Error, Result};
 pub use self::file::{Data, File, Held, OpenOptions, Placed, Position, Sought};
 pub use self::filesystem::{Filesystem, Inheritance, Loss, NewMode, Space};
-pub use self::mounts::{MountIdentity, Mounted};
-pub use self::options::{Access, Credential, Manner, Options};
+pub use self::host::channel;
+pub use self::mounts::{Entry as MountEntry, MountIdentity, Mounted};
+pub use self::options::{Access, Credential, Local, Manner, Options, TierOptions};
 pub use self::path::this_process;
 pub use self::session::Kept;
 pub use self::stripe::{Encoded, Placement, StripeIo};
+pub use self::tier::{Claim, OriginalFiles, describe_tier};

@@ -105,12 +105,15 @@ impl Mounted {
         if self.is_read_only { Err(refusal()) } else { Ok(()) }
     }
 
+    /// Where each of our mounts on this host is.
+    pub fn points() -> Vec<PathBuf> {
+        Entry::all().into_iter().filter(|mount| mount.is_ours).map(|mount| mount.point).collect()
+    }
+
     /// `None` unless `path`, which need not exist, leads into one of our mounts. A symbolic link at
     /// its end is followed only if `follow`.
     pub fn find(path: &Path, follow: bool) -> Option<Self> {
-        let table = fs::read("/proc/self/mountinfo").ok()?;
-        let mounts: Vec<Entry> =
-            table.split(|&byte| byte == b'\n').filter_map(Entry::parse).collect();
+        let mounts = Entry::all();
         if !mounts.iter().any(|mount| mount.is_ours) {
             return None;
         }
@@ -119,9 +122,7 @@ impl Mounted {
             let rest = path.strip_prefix(known).ok()?;
             Some(known.canonicalize().ok()?.join(rest))
         })?;
-        // Of those at one point, the last listed is on top.
-        let above = mounts.into_iter().filter(|mount| real.starts_with(&mount.point));
-        let mount = above.max_by_key(|mount| mount.point.as_os_str().len())?;
+        let mount = Entry::above(mounts, &real)?;
         let top = mount.is_ours.then(|| fs::File::open(&mount.point).ok())??;
         let inside = mount.root.iter().skip(1).chain(real.strip_prefix(&mount.point).ok()?);
         let (identity, path) = (MountIdentity::of(top.as_fd())?, inside.collect());
@@ -129,17 +130,38 @@ impl Mounted {
     }
 }
 
-/// A line of `mountinfo`.
+/// A mount of any file system: a line of `mountinfo`.
 #[derive(Debug, PartialEq)]
-struct Entry {
+pub struct Entry {
     /// The folder of its filesystem that it shows.
     root: PathBuf,
-    point: PathBuf,
+    /// Where it is mounted.
+    pub point: PathBuf,
+    /// Its file system's type.
+    pub kind: String,
+    /// Its own, and its file system's.
+    pub options: Vec<String>,
     is_ours: bool,
     is_read_only: bool,
 }
 
 impl Entry {
+    /// The one that a path with no links in it lies in.
+    pub fn of(real: &Path) -> Option<Self> {
+        Self::above(Self::all(), real)
+    }
+
+    fn all() -> Vec<Self> {
+        let table = fs::read("/proc/self/mountinfo").unwrap_or_default();
+        table.split(|&byte| byte == b'\n').filter_map(Self::parse).collect()
+    }
+
+    /// Of those at one point, the last listed is on top.
+    fn above(mounts: Vec<Self>, real: &Path) -> Option<Self> {
+        let above = mounts.into_iter().filter(|mount| real.starts_with(&mount.point));
+        above.max_by_key(|mount| mount.point.as_os_str().len())
+    }
+
     fn parse(line: &[u8]) -> Option<Self> {
         let mut fields = line.split(|&byte| byte == b' ').skip(3);
         let (root, point) = (unescape(fields.next()?), unescape(fields.next()?));
@@ -148,7 +170,17 @@ impl Entry {
         let (kind, options) = (filesystem.next()?, filesystem.nth(1)?);
         let is_read_only = own_options.starts_with(b"ro") || options.starts_with(b"ro");
         let is_ours = kind.strip_prefix(b"fuse.") == Some(MountIdentity::SUBTYPE.as_bytes());
-        Some(Self { root, point, is_ours, is_read_only })
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        let options =
+            [own_options, options].into_iter().flat_map(|it| it.split(|&byte| byte == b','));
+        Some(Self {
+            root,
+            point,
+            kind: text(kind),
+            options: options.map(text).collect(),
+            is_ours,
+            is_read_only,
+        })
     }
 }
 
@@ -175,6 +207,8 @@ mod tests {
         let entry = Entry {
             root: r"/a\b".into(),
             point: "/mnt/my data".into(),
+            kind: "fuse.sluicefs".into(),
+            options: ["ro", "nodev", "rw"].map(String::from).into(),
             is_ours: true,
             is_read_only: true,
         };

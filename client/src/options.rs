@@ -1,10 +1,13 @@
 //! How a client reaches its cluster, and what it may use.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use sluicefs_fabric::TransportChoice;
 use sluicefs_proto::tls::Identity;
+
+use crate::drain::WriteBack;
 
 /// Where a cluster is, and how to be let in.
 #[derive(Clone)]
@@ -78,4 +81,22 @@ pub struct Manner {
     pub read_only: bool,
     /// A random number that lets a later process [succeed](crate::Filesystem::succeed) this one.
     pub lineage: u64,
+}
+
+/// Where a host keeps copies of what it reads.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TierOptions {
+    /// A folder on each drive. All who share them must list them in the same order. Empty: no tier.
+    pub folders: Vec<PathBuf>,
+    /// The most that copies take on all of them. Without it, the last that anyone gave stands.
+    pub size_bytes: Option<u64>,
+}
+
+/// What a client does with its host's own drives.
+#[derive(Clone, Default)]
+pub struct Local {
+    /// For copies.
+    pub tier: TierOptions,
+    /// If given, `close` and `fsync` return once data is safe on this host.
+    pub write_back: Option<WriteBack>,
 }

@@ -32,11 +32,21 @@ impl Filesystem {
     /// What `path` names, from the filesystem's root. Symbolic links are followed, but the last
     /// name's only if `follow`; an absolute target starts from the filesystem's root too.
     pub async fn resolve(&self, caller: &Caller, path: &[u8], follow: bool) -> Result<Inode> {
+        self.resolve_from(caller, None, path, follow).await
+    }
+
+    /// The same from a directory. `None` is the root, whose attributes are seldom needed.
+    pub(crate) async fn resolve_from(
+        &self,
+        caller: &Caller,
+        mut here: Option<Inode>,
+        path: &[u8],
+        follow: bool,
+    ) -> Result<Inode> {
         if path.len() > MAX_PATH_BYTES {
             return Err(Code::NameTooLong.into());
         }
-        // `None` is the root, whose attributes are seldom needed.
-        let (mut here, mut followed) = (None::<Inode>, 0);
+        let mut followed = 0;
         let mut remaining: Vec<Vec<u8>> = steps(path).collect();
         while let Some(name) = remaining.pop() {
             if here.as_ref().is_some_and(|here| !here.is_directory()) {
@@ -67,5 +77,20 @@ impl Filesystem {
             Some(found) => Ok(found),
             None => self.stat(InodeId::ROOT).await,
         }
+    }
+}
+
+impl Filesystem {
+    /// One of an inode's paths. Inodes don't know their names, so it lists each directory above.
+    pub(crate) async fn path_of(&self, mut id: InodeId) -> Result<Vec<u8>> {
+        let mut path = Vec::new();
+        while id != InodeId::ROOT {
+            let parent = InodeId(self.0.get_inode(id).await?.parent);
+            let entries = self.list_all(&Caller::default(), parent).await?;
+            let (name, _) =
+                entries.into_iter().find(|(_, it)| it.id == id.0).ok_or(Code::NotFound)?;
+            (path, id) = ([b"/", &name[..], &path].concat(), parent);
+        }
+        Ok(path)
     }
 }

@@ -106,7 +106,8 @@ impl Keeper {
             let stripes: BTreeMap<u64, &Stripe> =
                 map.stripes.iter().map(|it| (it.id, it)).collect();
             for extent in map.extents.iter().filter_map(|extent| extent.clip(offset, u64::MAX)) {
-                let is_short = extent.length < SHORT_EXTENT_BYTES;
+                let is_short =
+                    extent.length < SHORT_EXTENT_BYTES && !stripes[&extent.stripe].is_promised();
                 if !is_short || extent.offset != end {
                     (held, length) = (Vec::new(), 0);
                 }
@@ -136,7 +137,9 @@ impl Keeper {
     ) -> Result<()> {
         let found: Stripes =
             self.query(filesystem, query::Kind::GetStripe(GetStripe { stripe: id })).await?;
-        let Some(stripe) = found.stripes.first() else { return Ok(()) };
+        let Some(stripe) = found.stripes.first().filter(|it| !it.is_promised()) else {
+            return Ok(());
+        };
         let (mut parts, mut after) = (Vec::<(u64, Extent)>::new(), Vec::new());
         loop {
             let list = query::Kind::ListReferences(ListReferences { stripe: id, after });

@@ -44,6 +44,8 @@ pub enum Fault {
     Lost(u64),
     /// This many can't be read until a device is back.
     OutOfReach(u64),
+    /// This many are only on a host that writes back. That is a fault only if the host is lost.
+    Undrained(u64),
 }
 
 /// What a check has been through.
@@ -158,7 +160,7 @@ impl Checker {
         let Some(inode) = examined.inode.as_ref().filter(|inode| inode.extents > 0) else {
             return Ok(None);
         };
-        let (mut offset, mut lost, mut out_of_reach) = (0, 0, 0);
+        let (mut offset, mut lost, mut out_of_reach, mut undrained) = (0, 0, 0, 0);
         while offset < inode.size
             && let Some(map) = self.map(inode.id, offset).await?
         {
@@ -171,6 +173,10 @@ impl Checker {
                 let Some(stripe) = stripe else {
                     return Ok(Some(Fault::Records("an extent has no stripe".into())));
                 };
+                if stripe.is_promised() {
+                    undrained += u64::from(extent.length);
+                    continue;
+                }
                 checks.extend(
                     cut(extent, stripe.chunk_bytes)
                         .map(|part| self.part(inode.id, part, stripe, remembered)),
@@ -187,7 +193,8 @@ impl Checker {
         }
         Ok((lost > 0)
             .then_some(Fault::Lost(lost))
-            .or((out_of_reach > 0).then_some(Fault::OutOfReach(out_of_reach))))
+            .or((out_of_reach > 0).then_some(Fault::OutOfReach(out_of_reach)))
+            .or((undrained > 0).then_some(Fault::Undrained(undrained))))
     }
 
     /// `part` of the file lies in one chunk.

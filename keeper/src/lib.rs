@@ -9,13 +9,15 @@
 //!
 //! The keeper on a filesystem's leader deletes dead stripes' shards (`collect`), and copies what is left
 //! of half-dead stripes and fragmented files (`compact`). Shards that no record names are found when
-//! each keeper lists its own devices (`sweep`).
+//! each keeper lists its own devices (`sweep`). The leader's keeper also deletes the directories whose
+//! time is up (`expire`).
 //!
 //! The keeper stores nothing and every step is safe to repeat, so it can die at any moment. Like
 //! the client, it is plain `async` Rust over a client environment.
 
 mod collect;
 mod compact;
+mod expire;
 pub mod fsck;
 mod mend;
 mod remedy;
@@ -137,6 +139,7 @@ impl Keeper {
             self.keep_collecting(),
             self.keep_compacting(),
             self.keep_sweeping(),
+            self.keep_expiring(),
         );
     }
 

@@ -210,6 +210,8 @@ impl<'a> Rewriter<'a> {
             length,
             chunk_bytes: chunk_bytes.try_into().expect("it was checked"),
             protection: Some(protection),
+            written_ns: self.keeper.clock().unix_ns(),
+            drainer: 0,
             chunks: stream::iter(puts).buffered(PARALLEL_PUTS).try_collect().await?,
         })
     }

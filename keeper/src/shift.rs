@@ -46,7 +46,7 @@ impl<'a> Shift<'a> {
         let renewing = async {
             loop {
                 self.cluster.environment().clock.sleep(SESSION_TERM / 6).await;
-                let renew = RenewSession { session: self.session.id, want_tickets: false };
+                let renew = RenewSession { session: self.session.id, ..RenewSession::default() };
                 // If it has expired, its end says so.
                 _ = self.cluster.call::<Renewal>(self.group, Ask::RenewSession(renew)).await;
             }
@@ -60,7 +60,8 @@ impl<'a> Shift<'a> {
     /// Makes the change, if there is one, and ends. After an error the change may have been made.
     pub async fn end(self, change: Option<Kind>) -> Result<()> {
         let kinds = change.into_iter().chain([Kind::CloseSession(CloseSession {})]);
-        let operation = |kind| Operation { caller: Some(Caller::default()), kind: Some(kind) };
+        let operation =
+            |kind| Operation { caller: Some(Caller::default()), kind: Some(kind), cancellation: 0 };
         let batch = Batch {
             session: self.session.id,
             operations: kinds.map(operation).collect(),

@@ -23,8 +23,8 @@ impl Keeper {
         loop {
             let report = {
                 let (report, state) = ((self.report)(), self.state.lock());
-                let metadata_full = report.vitals.is_some_and(|vitals| vitals.metadata_full);
-                let vitals = Some(NodeVitals { metadata_full, ..state.vitals });
+                let NodeVitals { metadata_full, cpu_ns, .. } = report.vitals.unwrap_or_default();
+                let vitals = Some(NodeVitals { metadata_full, cpu_ns, ..state.vitals });
                 NodeReport { led: state.led.values().cloned().collect(), vitals, ..report }
             };
             let call = self.cluster.call::<Done>(GroupId::CLUSTER, Ask::NodeReport(report));

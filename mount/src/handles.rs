@@ -288,9 +288,10 @@ impl Handles {
             .into_iter()
             .for_each(|handle| self.review_file(FileHandle(handle)));
         let has_pending_files = self.changes_under_way > 0 || self.filesystem.has_pending_files();
+        let cancellation = self.filesystem.known_cancellation();
         // What is no longer pending may have been lost, so this goes between.
         self.note_losses();
-        self.set_state(State { has_pending_files, ..self.state });
+        self.set_state(State { has_pending_files, cancellation, ..self.state });
     }
 
     pub fn note_losses(&mut self) {

@@ -41,6 +41,8 @@ pub struct State {
     pub has_pending_files: bool,
     /// The last server left in good order, so its locks stand.
     pub was_handed_over: bool,
+    /// With write-back: the last cancellation whose losses are here.
+    pub cancellation: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -170,8 +172,9 @@ impl Ledger {
 
     /// Call it once no other server is.
     pub fn load(&mut self) -> io::Result<(State, Vec<(Slot, Record)>)> {
-        let [_, was_served, has_pending_files, was_handed_over, _] =
-            self.read(STATE)?.map(|word| word != 0);
+        let words = self.read(STATE)?;
+        let [_, was_served, has_pending_files, was_handed_over, _] = words.map(|word| word != 0);
+        let cancellation = words[4].checked_sub(1);
         self.end = self.file.metadata()?.len().div_ceil(SLOT_BYTES as u64);
         let mut records = Vec::new();
         for slot in (STATE.0 + 1..self.end).map(Slot) {
@@ -180,15 +183,15 @@ impl Ledger {
                 None => self.free.push(slot),
             }
         }
-        Ok((State { was_served, has_pending_files, was_handed_over }, records))
+        Ok((State { was_served, has_pending_files, was_handed_over, cancellation }, records))
     }
 
     pub fn set_state(&mut self, state: State) {
-        self.write(
-            STATE,
+        let mut words =
             [false, state.was_served, state.has_pending_files, state.was_handed_over, false]
-                .map(u64::from),
-        );
+                .map(u64::from);
+        words[4] = state.cancellation.map_or(0, |index| index + 1);
+        self.write(STATE, words);
     }
 
     pub fn add(&mut self, record: Record) -> Slot {
@@ -245,7 +248,12 @@ mod tests {
         ];
         let slots = records.map(|record| first.add(record));
         first.remove(slots[0]);
-        let state = State { was_served: true, has_pending_files: false, was_handed_over: true };
+        let state = State {
+            was_served: true,
+            has_pending_files: false,
+            was_handed_over: true,
+            cancellation: Some(0),
+        };
         first.set_state(state);
 
         let (mut next, found) = Ledger::open(file).unwrap();

@@ -9,7 +9,7 @@ use fuser::{INodeNo, InitFlags, Session};
 use futures::FutureExt;
 use futures::executor::block_on;
 use parking_lot::Mutex;
-use sluicefs_client::{Clock, Cluster, Filesystem, InodeId, Manner, MountIdentity};
+use sluicefs_client::{Clock, Cluster, Filesystem, InodeId, Local, Manner, MountIdentity};
 
 use crate::handles::Handles;
 use crate::inheritance::inherit;
@@ -56,11 +56,14 @@ impl Successor {
         cluster: &Cluster,
         identity: &MountIdentity,
         read_only: bool,
+        mut local: Local,
     ) -> Result<Server, Error> {
         let (vacated, (state, records)) = (Instant::now(), self.ledger.load()?);
         self.ledger.set_state(State { was_served: true, ..state });
         let manner = Manner { leases: true, read_only, lineage: self.terms.lineage };
-        let filesystem = block_on(Filesystem::open_with(cluster, &identity.filesystem, manner))?;
+        local.write_back.iter_mut().for_each(|it| it.cancellation = state.cancellation);
+        let filesystem =
+            block_on(Filesystem::open_on(cluster, &identity.filesystem, manner, local))?;
         let (invalidator, orders) = invalidation::channel();
         let watching = invalidator.clone();
         filesystem.watch_open_files(move |inode| drop(watching.drop_pages(INodeNo(inode.0), 0)));
@@ -87,6 +90,7 @@ impl Successor {
                 .for_each(|inode| drop(invalidator.drop_pages(INodeNo(inode), 0)));
         }
         handles.begin_serving();
+        handles.review();
         let handles = Arc::new(Mutex::new(handles));
         clock.spawn(keep_reviewing(Arc::clone(clock), Arc::downgrade(&handles)).boxed());
 
@@ -143,8 +147,10 @@ impl Tenure {
         self.handles.lock().mark_handed_over();
     }
 
-    /// Saves what has been written, and ends the session.
-    pub fn leave(&self) {
+    /// Saves and drains what has been written, and ends the session.
+    pub fn leave(&self) -> Result<(), Error> {
+        let drained = block_on(self.filesystem.finish_draining());
         block_on(self.filesystem.leave());
+        Ok(drained?)
     }
 }

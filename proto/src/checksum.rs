@@ -13,6 +13,11 @@ pub fn crc32c(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
 }
 
+/// The CRC-64/NVME of `bytes`, for making a number of a name. That of no bytes is zero.
+pub fn crc64(bytes: &[u8]) -> u64 {
+    crc_fast::checksum(CrcAlgorithm::Crc64Nvme, bytes)
+}
+
 /// A CRC32C over bytes that arrive in pieces.
 #[derive(Clone, Copy, Debug)]
 pub struct Crc32c(Digest);
@@ -69,6 +74,7 @@ mod tests {
     fn matches_the_iscsi_test_vectors() {
         assert_eq!(crc32c(&[0; 32]), 0x8a91_36aa);
         assert_eq!(crc32c(&[0xff; 32]), 0x62a8_ab43);
+        assert_eq!([crc64(b""), crc64(b"123456789")], [0, 0xae8b_1486_0a79_9888]);
         let mut pieces = Crc32c::default();
         pieces.update(b"1234");
         pieces.update(b"56789");

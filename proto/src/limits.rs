@@ -59,6 +59,8 @@ pub const MAX_BATCH_OPERATIONS: usize = 1024;
 pub const MAX_OPEN_INODES: usize = 1 << 17;
 /// The most entries in one page of a listing.
 pub const MAX_LISTING_ENTRIES: u32 = 1024;
+/// The most turns of one order that have not landed. Further changes wait.
+pub const MAX_ORDER_TURNS: u64 = 1 << 16;
 /// The cursor of a directory's first entry. Those below it stand for `.` and `..`.
 pub const FIRST_CURSOR: u64 = 3;
 

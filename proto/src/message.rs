@@ -145,6 +145,27 @@ impl Extent {
     }
 }
 
+impl Traffic {
+    /// What has been added since an earlier reading.
+    pub fn since(self, earlier: Self) -> Self {
+        self.each(earlier, u64::saturating_sub)
+    }
+
+    /// The sum of both.
+    pub fn and(self, other: Self) -> Self {
+        self.each(other, u64::saturating_add)
+    }
+
+    fn each(self, other: Self, join: fn(u64, u64) -> u64) -> Self {
+        Self {
+            gets: join(self.gets, other.gets),
+            read_bytes: join(self.read_bytes, other.read_bytes),
+            get_ns: join(self.get_ns, other.get_ns),
+            written_bytes: join(self.written_bytes, other.written_bytes),
+        }
+    }
+}
+
 impl Failure {
     /// A failure whose code needs explaining.
     pub fn new(code: Code, detail: impl Into<String>) -> Self {
@@ -206,7 +227,10 @@ answers!(
     Candidates(Candidates),
     References(References),
     ScrubMark(ScrubMark),
-    Examination(Examination)
+    Examination(Examination),
+    Promises(Promises),
+    OrderState(OrderState),
+    Expiries(Expiries)
 );
 
 #[cfg(test)]

@@ -134,9 +134,19 @@ impl Stripe {
         protection.is_supported()
             && (1..=MAX_STRIPE_BYTES).contains(&self.length)
             && (1..=MAX_SHARD_BYTES).contains(&(self.chunk_bytes as usize))
-            && self.chunks.len() == self.length.div_ceil(self.chunk_bytes) as usize
-            && self.chunks.len() <= MAX_STRIPE_CHUNKS
+            && self.chunks.len() == if self.is_promised() { 0 } else { self.chunk_count() }
+            && self.chunk_count() <= MAX_STRIPE_CHUNKS
             && self.chunks.iter().all(|chunk| chunk.fits(protection))
+    }
+
+    /// Whether its bytes are only on the local tier of the host that wrote them.
+    pub fn is_promised(&self) -> bool {
+        self.drainer != 0
+    }
+
+    /// How many chunks it has, or will have.
+    pub fn chunk_count(&self) -> usize {
+        self.length.div_ceil(self.chunk_bytes) as usize
     }
 
     /// The length of one of its chunks.
@@ -147,7 +157,7 @@ impl Stripe {
     /// The length of each of that chunk's shards.
     pub fn shard_length(&self, index: u16) -> u32 {
         let (length, protection) = (self.chunk_length(index), self.protection.unwrap_or_default());
-        if self.chunks[usize::from(index)].is_coded() {
+        if self.chunks.get(usize::from(index)).is_some_and(Chunk::is_coded) {
             protection.slice_bytes(length)
         } else {
             length

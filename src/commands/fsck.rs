@@ -24,14 +24,17 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     let remote = Remotes::new(config).open(name)?;
     let (mut faults, mut printed) = (0_u64, Ok(()));
     let print = |path: &[u8], fault| {
+        faults += u64::from(!matches!(fault, Fault::Undrained(_)));
         let why = match fault {
             Fault::Records(why) => format!("damaged: {why}"),
             Fault::Lost(bytes) => format!("damaged: up to {} of it is lost", size(bytes)),
             Fault::OutOfReach(bytes) => {
                 format!("unreadable: {} of it is on devices that are down", size(bytes))
             }
+            Fault::Undrained(bytes) => {
+                format!("undrained: {} of it is only on the host that wrote it", size(bytes))
+            }
         };
-        faults += 1;
         if printed.is_ok() {
             printed = writeln!(io::stdout(), "{name}:{}: {why}", printable(path));
         }

@@ -50,7 +50,7 @@ impl World {
         moments.filter(is_hindered).map(|_| SAMPLE).sum()
     }
 
-    fn begin_episode(&self, what: &str, machines: Vec<Machine>, duration: Duration) {
+    pub fn begin_episode(&self, what: &str, machines: Vec<Machine>, duration: Duration) {
         self.note(format_args!("FAULT for {duration:?}: {what} {machines:?}"));
         let now = self.now();
         self.faults.lock().episodes.push((now..now + duration + RECOVERY, machines));
@@ -98,7 +98,12 @@ async fn strike(world: &Arc<World>, usual: Weather) {
     let past_term = SESSION_TERM + world.millis(0..8000);
     let duration = if world.chance(6) { past_term } else { brief };
     let (node, side) = (world.victim(), world.index(2));
-    match world.pick(0..100) {
+    match world.pick(0..if world.settings.loses_hosts { 120 } else { 100 }) {
+        100.. => {
+            world.destroy_client(side);
+            world.sleep(world.millis(0..1500)).await;
+            world.start_client(side);
+        }
         0..22 => crash_nodes(world, vec![node], duration).await,
         22..30 => crash_nodes(world, (0..world.nodes.len()).collect(), duration).await,
         30..38 => {

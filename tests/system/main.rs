@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod bench;
+mod cache;
 mod capacity;
 mod capture;
 mod coherence;
@@ -15,10 +16,13 @@ mod lifecycle;
 mod locks;
 mod machine;
 mod model;
+mod mounts;
 mod operations;
 mod ports;
 mod posix;
 mod rig;
+mod scratch;
 mod takeover;
 mod users;
 mod volumes;
+mod write_back;

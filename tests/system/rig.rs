@@ -19,7 +19,7 @@ pub const BINARY: &str = env!("CARGO_BIN_EXE_sluicefs");
 pub const MIB: usize = 1 << 20;
 const DEADLINE: Duration = Duration::from_secs(60);
 /// A test that is still going then has its mounts killed, which ends any call that hangs in one.
-const WATCHDOG: Duration = Duration::from_secs(300);
+pub const WATCHDOG: Duration = Duration::from_secs(300);
 
 /// A process that another test starts inherits this one's open files, and flushes them as it
 /// execs. With this test's nodes down that would hang, so tests take turns.
@@ -238,8 +238,13 @@ impl Rig {
         self.run(&["cat", &format!("default:/{name}")])
     }
 
+    #[track_caller]
+    pub fn json(&self, arguments: &[&str]) -> Value {
+        serde_json::from_slice(&self.run(&[arguments, &["--json"]].concat())).unwrap()
+    }
+
     pub fn status(&self) -> Value {
-        serde_json::from_slice(&self.run(&["status", "--json"])).unwrap()
+        self.json(&["status"])
     }
 
     pub fn wait_for_status(&self, what: &str, holds: impl Fn(&Value) -> bool) -> Value {

@@ -12,7 +12,7 @@ use prost::Message;
 use sluicefs_proto::id::{DeviceId, GroupId};
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
-use sluicefs_proto::message::{Code, Request};
+use sluicefs_proto::message::{Code, Query, Request, query};
 
 use super::Cluster;
 use crate::environment::LinkError;
@@ -44,7 +44,9 @@ impl Cluster {
         let (mut next, mut failed, mut turn) = (None, None, 0);
         // The nodes that this call has failed to reach, and a follower that named one as the leader.
         let (mut unreached, mut relay) = (BTreeSet::new(), None);
-        let mut held_up = Duration::ZERO;
+        let (mut held_up, mut drained) = (Duration::ZERO, None);
+        let asks_for_news =
+            matches!(ask, Ask::Query(Query { kind: Some(query::Kind::GetOrder(_)), .. }));
         loop {
             let node = self.leader(group).or(next.take());
             let node = node.unwrap_or_else(|| self.next_candidate(group, &mut turn, failed));
@@ -72,6 +74,17 @@ impl Cluster {
                     (next, relay) = (Some(node), is_new_relay.then_some(node));
                     is_busy = true;
                     "it is busy, or waiting for another client's lease".into()
+                }
+                Some(Ok(Answer::Failure(failure)))
+                    if failure.code() == Code::Draining && !asks_for_news =>
+                {
+                    (next, relay) = (Some(node), is_new_relay.then_some(node));
+                    // A drain can take any time, so only one that stands still runs this call's out.
+                    if drained.replace(failure.progress) != Some(failure.progress) {
+                        retry = self.retry();
+                    }
+                    is_busy = true;
+                    failure.detail
                 }
                 Some(Ok(answer)) => {
                     if is_new_relay {

@@ -79,10 +79,15 @@ impl Cluster {
 
     /// The id of the filesystem of that name.
     pub async fn find_filesystem(&self, name: &str) -> Result<FilesystemId> {
+        Ok(FilesystemId(self.describe_filesystem(name).await?.id))
+    }
+
+    /// Its record.
+    pub async fn describe_filesystem(&self, name: &str) -> Result<message::Filesystem> {
         let found =
             self.describe().await?.filesystems.into_iter().find(|record| record.name == name);
         let detail = || format!("there is no filesystem named {name:?}; see `sluicefs fs list`");
-        Ok(FilesystemId(found.ok_or_else(|| Failure::new(Code::NotFound, detail()))?.id))
+        Ok(found.ok_or_else(|| Failure::new(Code::NotFound, detail()))?)
     }
 
     /// Makes a filesystem. The request's nonce is filled in here.

@@ -6,10 +6,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use sluicefs_fabric::TransportChoice;
 
-use super::{Address, Interval, Size, VARIABLE};
+use super::{Address, Folders, Interval, Size, VARIABLE};
 use crate::cluster::Cluster;
 use crate::error::{Error, Result};
-use crate::options::{Access, Credential, Options};
+use crate::options::{Access, Credential, Options, TierOptions};
 
 /// How long a client waits for a cluster that it has not yet heard from. It covers an election.
 pub const BRIEF_TIMEOUT: Duration = Duration::from_secs(8);
@@ -38,6 +38,10 @@ pub struct ClientConfig {
     pub transport: Option<TransportMode>,
     /// The IP traffic class of data.
     pub traffic_class: Option<u8>,
+    /// Folders on this host's drives, for copies of what is read.
+    pub cache_dir: Option<Folders>,
+    /// The most that those copies take.
+    pub cache_size: Option<Size>,
 }
 
 /// The `transport` setting.
@@ -74,6 +78,8 @@ impl ClientConfig {
             digests: None,
             transport: None,
             traffic_class: None,
+            cache_dir: None,
+            cache_size: None,
         }
     }
 
@@ -94,6 +100,8 @@ impl ClientConfig {
             format!("`memory` is too small; give at least {MIN_MEMORY}")
         } else if config.io_threads.is_some_and(|count| !(1..=MAX_IO_THREADS).contains(&count)) {
             format!("`io_threads` is out of range; give 1 to {MAX_IO_THREADS}")
+        } else if config.tier().folders.iter().any(|folder| folder.is_relative()) {
+            "`cache_dir` must start with a slash; give the whole path".into()
         } else {
             return Ok(config);
         };
@@ -112,6 +120,12 @@ impl ClientConfig {
             traffic_class: self.traffic_class,
             ..defaults
         }
+    }
+
+    /// Its local tier, which has no folders unless it names some.
+    pub fn tier(&self) -> TierOptions {
+        let folders = self.cache_dir.clone().unwrap_or_default().0;
+        TierOptions { folders, size_bytes: self.cache_size.map(|size| size.0) }
     }
 
     fn access(&self) -> Access {

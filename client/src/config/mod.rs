@@ -10,7 +10,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 
 pub use self::client::{BRIEF_TIMEOUT, ClientConfig, TransportMode};
-pub use self::values::{Address, ClusterId, Interval, Size};
+pub use self::values::{Address, ClusterId, Folders, Interval, Size};
 use crate::error::{Error, Result};
 
 /// The environment variable that names a client's config.

@@ -3,8 +3,9 @@
 use std::fmt::{self, Display};
 use std::marker::PhantomData;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
 use std::str::FromStr;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bytesize::ByteSize;
 use serde::de::{self, Visitor};
@@ -24,6 +25,10 @@ pub struct Address(pub SocketAddr);
 /// Marks a cluster's devices as its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ClusterId(pub u128);
+
+/// One folder, or a list of them.
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
+pub struct Folders(pub Vec<PathBuf>);
 
 const MAX_SIZE_BYTES: u64 = 1 << 60;
 const MAX_INTERVAL: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -57,6 +62,13 @@ impl Display for Size {
         let exact = units.into_iter().find(|(shift, _)| self.0.trailing_zeros() >= *shift);
         let (shift, unit) = exact.unwrap_or((0, "B"));
         write!(f, "{}{unit}", self.0 >> shift)
+    }
+}
+
+impl Interval {
+    /// The first whole second, in Unix time, by which it will have passed.
+    pub fn end_from_now(self) -> u64 {
+        (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + self.0).as_secs() + 1
     }
 }
 
@@ -113,6 +125,21 @@ impl FromStr for ClusterId {
 impl Display for ClusterId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:032x}", self.0)
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for Folders {
+    fn deserialize<D: serde::Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
+        #[derive(serde::Deserialize)]
+        #[serde(untagged, expecting = "give a folder in quotes, or a list of them")]
+        enum Written {
+            One(PathBuf),
+            Many(Vec<PathBuf>),
+        }
+        Ok(Self(match Written::deserialize(source)? {
+            Written::One(folder) => vec![folder],
+            Written::Many(folders) => folders,
+        }))
     }
 }
 

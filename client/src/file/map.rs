@@ -204,6 +204,7 @@ mod tests {
                 chunk_bytes: 2 * MIB,
                 chunks,
                 protection: Some(Protection::copies(1)),
+                ..Stripe::default()
             }],
         }
     }

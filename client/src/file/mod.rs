@@ -1,6 +1,7 @@
 //! Open files. All of one client's handles on an inode share an `OpenInode`.
 
 mod block_cache;
+mod fetch;
 mod locks;
 mod losses;
 mod map;
@@ -30,7 +31,7 @@ pub use self::ranges::{Placed, Sought};
 pub use self::read::Data;
 use self::read_ahead::Streams;
 pub use self::read_into::{Destination, Source};
-pub use self::write::{Chunker, Position, store_stripe};
+pub use self::write::{Chunker, Outgoing, Position, Prepared, store_stripe};
 pub use self::write_memory::WriteMemory;
 use crate::error::{Error, Result, malformed};
 use crate::filesystem::Client;
@@ -173,7 +174,9 @@ impl File {
         let (inode, asked) = (client.files.register(id)?, client.cluster.environment().clock.now());
         let found = client.get_inode(id).await?;
         inode.state.lock().map.confirm(&found, asked);
-        Ok(Self::new(client, Arc::new(unnumbered(caller)), inode, options))
+        let file = Self::new(client, Arc::new(unnumbered(caller)), inode, options);
+        client.note_unknown_turn(id);
+        Ok(file)
     }
 
     /// For a handle whose writes were lost with an earlier process. It fails from now on, as do the
@@ -291,6 +294,7 @@ impl Drop for File {
         }
         if self.options.write {
             self.inode.state.lock().writes.remove_writer(self.failures_before);
+            self.seal_turn();
         }
         self.abandon_locks();
     }

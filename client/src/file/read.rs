@@ -6,12 +6,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::OptionFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use sluicefs_fabric::Buffer;
 use sluicefs_proto::message::{FileMap, GetMap, query};
 
 use super::File;
 use super::block_cache::Arrival;
+use super::fetch::Fetched;
 use super::map::{Page, Piece};
 use super::read_ahead::Run;
 use crate::error::{Error, Result, malformed};
@@ -89,9 +91,12 @@ impl File {
             return Err(Error::WrongAccess);
         }
         let range = offset..offset.saturating_add(length.min(MAX_READ_BYTES) as u64);
+        let began = self.client.now();
         self.catch_up(&range).await?;
         let run = self.streams.lock().advance(&range);
-        self.persevere(offset, || self.read_range(range.clone(), run)).await
+        let data = self.persevere(offset, || self.read_range(range.clone(), run)).await?;
+        self.client.meter.note_read(self.client.now() - began, data.len);
+        Ok(data)
     }
 
     /// Tries a read at `offset` for as long as that could help.
@@ -103,9 +108,12 @@ impl File {
         loop {
             let (error, shard) = match attempt().await {
                 Err(error @ Error::NotRead { shard, .. }) => (error, shard),
+                Err(error @ Error::Undrained(stripe)) => {
+                    (error, self.client.stripes.shard(stripe, 0, 0))
+                }
                 result => return result,
             };
-            // The stripe may have been replaced and freed, or its shards may have moved.
+            // The stripe may have drained, or have been replaced and freed, or its shards may have moved.
             self.inode.state.lock().map.forget_pages();
             self.load_page(offset).await?;
             self.client.stripes.refresh().await?;
@@ -219,8 +227,8 @@ impl File {
     fn fetch(&self, block: Span, arrival: Arrival) {
         let client = Arc::clone(&self.client);
         let task = async move {
-            match client.stripes.get(block, &client.pool).await {
-                Ok(buffer) => drop(arrival.send(Arc::new(buffer))),
+            match client.fetch(block).await {
+                Ok(whole) => drop(arrival.send(whole.buffer)),
                 // Whoever needs the bytes asks for them again, and gets the error.
                 Err(_) => {
                     client.blocks.remove(&block);
@@ -233,20 +241,16 @@ impl File {
 
     async fn read_piece(&self, read_start: u64, piece: Piece) -> Result<Segment> {
         let Piece { file_offset, span, block, is_dense } = piece;
-        let (at, length) = (distance(read_start, file_offset), span.length as usize);
         let cached = if is_dense {
             self.client.blocks.take(&block, span.length)
         } else {
             let now = self.client.cluster.environment().clock.now();
             self.client.packed.read(now, &block, span.length, |arrival| self.fetch(block, arrival))
         };
-        if let Some(arrival) = cached
-            && let Ok(buffer) = arrival.await
-        {
-            let start = (span.offset - block.offset) as usize;
-            return Ok(Segment { at, buffer, range: start..start + length });
-        }
-        let buffer = Arc::new(self.client.stripes.get(span, &self.client.pool).await?);
-        Ok(Segment { at, buffer, range: 0..length })
+        let Fetched { buffer, range } = match OptionFuture::from(cached).await {
+            Some(Ok(buffer)) => Fetched::part(buffer, &block, &span),
+            _ => self.client.fetch(span).await?,
+        };
+        Ok(Segment { at: distance(read_start, file_offset), buffer, range })
     }
 }

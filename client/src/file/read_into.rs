@@ -1,4 +1,5 @@
-//! Reads that land in the caller's memory, with no buffer of ours on the way.
+//! Reads that land in the caller's memory, with no buffer of ours on the way unless the local tier
+//! has a part in them.
 
 use std::cell::Cell;
 use std::future::ready;
@@ -8,6 +9,8 @@ use futures::{StreamExt, stream};
 use sluicefs_fabric::Buffer;
 
 use super::File;
+use super::fetch::Fetched;
+use super::map::Piece;
 use super::read::{PARALLEL_PIECES, distance};
 use crate::error::{Error, Result};
 use crate::filesystem::Client;
@@ -30,6 +33,7 @@ pub trait Destination {
 pub struct Source<'a> {
     client: &'a Client,
     span: Span,
+    here: Option<&'a Fetched>,
 }
 
 impl Source<'_> {
@@ -37,9 +41,18 @@ impl Source<'_> {
         self.span.length as usize
     }
 
+    /// Whether the bytes are in this host's memory already, and so can't go straight to a GPU.
+    pub fn is_here(self) -> bool {
+        self.here.is_some()
+    }
+
     /// Each copy that is tried gets a new `buffer`, and all have been dropped when this ends.
     pub async fn get(self, buffer: impl Fn() -> Buffer) -> Result<()> {
-        self.client.stripes.get_into(self.span, buffer, &self.client.pool).await
+        let Some(here) = self.here else {
+            return self.client.stripes.get_into(self.span, buffer, &self.client.pool).await;
+        };
+        buffer().copy_from_slice(&here.buffer[here.range.clone()]);
+        Ok(())
     }
 }
 
@@ -88,9 +101,13 @@ impl File {
         }
         // After a failure, the gets under way must end before another try lends the same bytes.
         let (failed, client) = (Cell::new(false), &*self.client);
-        let fills = pieces.iter().take_while(|_| !failed.get()).map(|piece| {
-            to.fill(distance(origin, piece.file_offset), Source { client, span: piece.span })
-        });
+        let fills = pieces.iter().take_while(|_| !failed.get()).map(
+            |&Piece { file_offset, span, .. }| async move {
+                let here = client.fetch_here(span).await?;
+                to.fill(distance(origin, file_offset), Source { client, span, here: here.as_ref() })
+                    .await
+            },
+        );
         let results = stream::iter(fills).buffer_unordered(PARALLEL_PIECES);
         let first_failure = |outcome: Result<()>, result: Result<()>| {
             failed.set(failed.get() || result.is_err());

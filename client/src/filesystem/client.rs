@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use futures::FutureExt;
 use futures::channel::oneshot;
@@ -18,12 +19,15 @@ use sluicefs_proto::message::{
 use crate::bulk::{self, Bulk};
 use crate::cache::{self, Cache};
 use crate::cluster::Cluster;
+use crate::drain::{self, Drain};
 use crate::error::{Error, Result, malformed};
 use crate::file::{BlockCache, Losses, OpenTable, PackedBlocks, WriteMemory};
+use crate::host::{Meter, Stagings};
 use crate::lock::Mutex;
 use crate::options::Manner;
 use crate::session::{RENEW_INTERVAL, Session};
 use crate::stripe::StripeIo;
+use crate::tier::Tier;
 
 pub struct Client {
     pub cluster: Cluster,
@@ -40,20 +44,30 @@ pub struct Client {
     pub blocks: BlockCache,
     pub packed: PackedBlocks,
     pub write_memory: WriteMemory,
+    pub tier: Option<Tier>,
+    pub drain: Option<Arc<Drain>>,
+    pub stagings: Stagings,
+    pub meter: Meter,
     /// `None` once the filesystem has been closed.
     pub(super) session: Mutex<Option<Arc<Session>>>,
     maintaining: futures::lock::Mutex<()>,
 }
 
 impl Client {
-    pub async fn open(cluster: &Cluster, id: FilesystemId, manner: Manner) -> Result<Arc<Self>> {
+    pub async fn open(
+        cluster: &Cluster,
+        id: FilesystemId,
+        manner: Manner,
+        (tier, drain): (Option<Tier>, Option<Arc<Drain>>),
+    ) -> Result<Arc<Self>> {
         let (options, clock) = (cluster.options(), &cluster.environment().clock);
         let share_bytes = options.memory_share_bytes();
         let write_memory = WriteMemory::new(share_bytes);
         let files = Arc::<OpenTable>::default();
         let cache = Cache::new(Arc::clone(clock), options.memory_bytes);
         let stripes = StripeIo::open(cluster, id).await?;
-        let session = Session::open(cluster, id.into(), &files, &cache, manner).await?;
+        let session =
+            Session::open(cluster, id.into(), &files, &cache, (manner, drain.clone())).await?;
         let client = Arc::new(Self {
             cluster: cluster.clone(),
             group: id.into(),
@@ -68,11 +82,19 @@ impl Client {
             blocks: BlockCache::new(share_bytes),
             packed: PackedBlocks::new(share_bytes, write_memory.clone()),
             write_memory,
-            session: Mutex::new(Some(session)),
+            tier,
+            drain,
+            stagings: Stagings::default(),
+            meter: Meter::new(session.id()),
+            session: Mutex::new(Some(Arc::clone(&session))),
             maintaining: futures::lock::Mutex::default(),
         });
         let weak = || Arc::downgrade(&client);
         clock.spawn(keep_alive(weak()).boxed());
+        if client.drain.is_some() {
+            client.follow_order(&session);
+            clock.spawn(drain::keep_draining(weak()).boxed());
+        }
         if manner.leases {
             clock.spawn(cache::watch(weak()).boxed());
             clock.spawn(bulk::land_packs(weak()).boxed());
@@ -86,6 +108,15 @@ impl Client {
             });
         }
         Ok(client)
+    }
+
+    pub fn now(&self) -> Duration {
+        self.cluster.environment().clock.now()
+    }
+
+    /// With write-back each change needs its own turn, so nothing is packed.
+    pub fn works_in_bulk(&self) -> bool {
+        self.manner.leases && self.drain.is_none()
     }
 
     pub fn current_session(&self) -> Result<Arc<Session>> {
@@ -124,15 +155,20 @@ impl Client {
         match session.maintain(&self.files).await {
             Err(Error::SessionLost) if self.current_session().is_ok() => {
                 tracing::warn!("the session has expired; opening another");
-                let Self { cluster, group, files, cache, manner, .. } = self;
-                let fresh = Session::open(cluster, *group, files, cache, *manner).await?;
+                let Self { cluster, group, files, cache, manner, drain, .. } = self;
+                let fresh =
+                    Session::open(cluster, *group, files, cache, (*manner, drain.clone())).await?;
+                self.follow_order(&fresh);
                 files.all().iter().for_each(|file| file.lose_locks());
                 if let Some(current) = self.session.lock().as_mut() {
                     *current = fresh;
                 }
                 Ok(())
             }
-            result => result.map(|()| self.stripes.follow(session.placement_version())),
+            result => {
+                self.follow_order(&session);
+                result.map(|()| self.stripes.follow(session.placement_version()))
+            }
         }
     }
 
@@ -143,8 +179,9 @@ impl Client {
     {
         let session = self.current_session().map_or(0, |session| session.id());
         let query = Query { caller: Some(caller.clone()), kind: Some(kind), session };
-        let asked = self.cache.moment();
+        let (asked, began) = (self.cache.moment(), self.now());
         let answer = self.cluster.ask(self.group, Ask::Query(query.clone())).await?;
+        self.meter.note_query(self.now() - began);
         if self.manner.leases {
             self.cache.take_answer(asked, &query, &answer);
         }
@@ -192,7 +229,7 @@ impl Client {
             self.bulk.report_loss_in(self, InodeId(parent)).await?;
         }
         flushed?;
-        session.submit_begun(caller, changing, kind).await
+        session.submit_begun(caller, changing, kind).await.inspect(|it| self.note_turn(it))
     }
 
     /// Adds what this client has done and not yet committed.

@@ -105,7 +105,7 @@ impl Filesystem {
         let (client, numbered, caller) = (&self.0, caller, Arc::new(unnumbered(caller)));
         client.check_writable()?;
         let session = client.session().await?;
-        if client.manner.leases {
+        if client.works_in_bulk() {
             client.bulk.prepare(client, &session, &caller, place.0.0, Work::Creating).await?;
             client.bulk.report_loss_in(client, place.0).await?;
         }

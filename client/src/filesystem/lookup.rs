@@ -15,6 +15,15 @@ use super::Filesystem;
 use crate::error::{Result, malformed};
 use crate::file::{File, OpenOptions, Sighting};
 
+/// As many entries as an answer holds, with the maps of small files.
+pub fn long_page(InodeId(directory): InodeId, after: u64) -> List {
+    List { directory, after, limit: MAX_LISTING_ENTRIES, with_maps: true, is_speculative: false }
+}
+
+fn speculative(directory: InodeId, after: u64) -> List {
+    List { is_speculative: true, ..long_page(directory, after) }
+}
+
 impl Filesystem {
     /// What `name` in the directory `parent` is. A symbolic link is not followed.
     pub async fn lookup(&self, caller: &Caller, parent: InodeId, name: &[u8]) -> Result<Inode> {
@@ -58,7 +67,7 @@ impl Filesystem {
         if known.is_none()
             && let Some(after) = client.cache.count_miss(parent.0)
         {
-            match self.fetch_page(caller, parent, after, MAX_LISTING_ENTRIES, true).await {
+            match self.fetch_page(caller, speculative(parent, after)).await {
                 Err(error) if error.code().is_none() => return Err(error),
                 _ => known = client.cache.lookup(parent.0, name),
             }
@@ -72,15 +81,7 @@ impl Filesystem {
         Ok((map.inode.take().ok_or(Code::NotFound)?, Some(map)))
     }
 
-    async fn fetch_page(
-        &self,
-        caller: &Caller,
-        directory: InodeId,
-        after: u64,
-        limit: u32,
-        with_maps: bool,
-    ) -> Result<Listing> {
-        let list = List { directory: directory.0, after, limit, with_maps };
+    async fn fetch_page(&self, caller: &Caller, list: List) -> Result<Listing> {
         self.0.query(caller, query::Kind::List(list)).await
     }
 
@@ -93,9 +94,7 @@ impl Filesystem {
         let (this, caller) = (self.clone(), caller.clone());
         let fetch = async move {
             // Whoever needs the page asks for it again, and gets the error.
-            _ = this
-                .fetch_page(&caller, InodeId(directory), after, MAX_LISTING_ENTRIES, true)
-                .await;
+            _ = this.fetch_page(&caller, speculative(InodeId(directory), after)).await;
             this.0.pages_coming.lock().remove(&directory);
             drop(fetched);
         };
@@ -123,13 +122,15 @@ impl Filesystem {
         let mut listing = match cached.filter(|it| it.directory.as_ref().is_some_and(is_open)) {
             Some(listing) => listing,
             None if client.cache.wants_page(directory.0, after) => {
-                let mut page =
-                    self.fetch_page(caller, directory, after, MAX_LISTING_ENTRIES, true).await?;
+                let mut page = self.fetch_page(caller, long_page(directory, after)).await?;
                 page.complete &= page.entries.len() <= limit as usize;
                 page.entries.truncate(limit as usize);
                 page
             }
-            None => self.fetch_page(caller, directory, after, limit, false).await?,
+            None => {
+                let list = List { directory: directory.0, after, limit, ..List::default() };
+                self.fetch_page(caller, list).await?
+            }
         };
         for page in listing.directory.iter().flat_map(|it| client.cache.pages_ahead(it, after)) {
             self.fetch_ahead(caller, page);

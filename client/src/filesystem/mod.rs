@@ -17,12 +17,15 @@ use sluicefs_proto::message::{Inode, Recall};
 
 pub(crate) use self::client::{Client, only_inode};
 pub use self::creation::NewMode;
+pub(crate) use self::lookup::long_page;
 pub use self::space::Space;
 pub use self::succession::{Inheritance, Loss};
 use crate::cache::Receipt;
 use crate::cluster::Cluster;
+use crate::drain::Drain;
 use crate::error::{Error, Result};
-use crate::options::Manner;
+use crate::options::{Local, Manner};
+use crate::tier::Tier;
 
 /// How long a process that is ending waits for its writes, and then for its session's end.
 const SAVE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -43,7 +46,25 @@ impl Filesystem {
 
     /// The same, to be used in some other manner.
     pub async fn open_with(cluster: &Cluster, name: &str, manner: Manner) -> Result<Self> {
-        Client::open(cluster, cluster.find_filesystem(name).await?, manner).await.map(Self)
+        Self::open_on(cluster, name, manner, Local::default()).await
+    }
+
+    /// The same, with the help of this host's drives. One that doesn't work is done without.
+    pub async fn open_on(
+        cluster: &Cluster,
+        name: &str,
+        manner: Manner,
+        local: Local,
+    ) -> Result<Self> {
+        let record = cluster.describe_filesystem(name).await?;
+        let (tier, drain) =
+            (Tier::new(cluster, &local.tier, record.nonce), local.write_back.map(Drain::new));
+        Client::open(cluster, FilesystemId(record.id), manner, (tier, drain)).await.map(Self)
+    }
+
+    /// [`open_with`](Self::open_with), by its id.
+    pub async fn open_id(cluster: &Cluster, id: FilesystemId, manner: Manner) -> Result<Self> {
+        Client::open(cluster, id, manner, (None, None)).await.map(Self)
     }
 
     /// Commits what has been written and ends the session, for every clone. Without this, the

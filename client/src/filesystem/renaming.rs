@@ -20,7 +20,7 @@ impl Filesystem {
         let client = &self.0;
         client.check_writable()?;
         let remove = Remove { parent: parent.0, name: name.to_vec(), directory: false };
-        if client.manner.leases {
+        if client.works_in_bulk() {
             let session = client.session().await?;
             client.bulk.prepare(client, &session, caller, parent.0, Work::Removing).await?;
             client.bulk.report_loss_in(client, parent).await?;

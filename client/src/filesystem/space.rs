@@ -42,7 +42,8 @@ impl Client {
             described.nodes.iter().flat_map(|node| &node.loads).filter(|load| stays(load.id));
         let taken =
             loads.map(|load| standings.0[&load.id].capacity_bytes.saturating_sub(load.free_bytes));
-        let device_free_bytes = of_data(raw_bytes - taken.sum::<u64>());
+        let device_free_bytes =
+            of_data(raw_bytes - taken.sum::<u64>()).saturating_sub(summary.promised_bytes);
         let usage = summary.usage.unwrap_or_default();
         let quota_bytes = Some(summary.quota_bytes).filter(|&bytes| bytes > 0).unwrap_or(u64::MAX);
         let total_bytes = quota_bytes.min(of_data(raw_bytes));

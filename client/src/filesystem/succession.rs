@@ -84,6 +84,12 @@ impl Filesystem {
         files.chain(directories).chain(is_unreported.then_some(Loss::Files)).collect()
     }
 
+    /// With write-back: the last cancellation that [`unreported_losses`](Self::unreported_losses) allows
+    /// for, which a successor is [given](crate::WriteBack::cancellation).
+    pub fn known_cancellation(&self) -> Option<u64> {
+        self.0.drain.as_ref().map(|drain| drain.told_cancellation())
+    }
+
     /// Takes on the duty to report it.
     pub fn inherit_loss(&self, loss: Loss) {
         match loss {

@@ -18,6 +18,7 @@ use crate::error::{Error, Result};
 use crate::file::OpenOptions;
 use crate::filesystem::{Filesystem, NewMode, Space};
 use crate::mounts::Mounted;
+use crate::options::{Local, Manner};
 use crate::path::this_process;
 
 /// A filesystem, used in this process's own name. Clones share a session, which ends with the last
@@ -97,7 +98,9 @@ impl Connection {
                 check_rdma()
                     .map_err(|why| Error::Setup(format!("`transport` is rdma, but {why}")))?;
             }
-            let filesystem = Filesystem::open(&config.connect().await?, name).await?;
+            let (cluster, local) =
+                (config.connect().await?, Local { tier: config.tier(), write_back: None });
+            let filesystem = Filesystem::open_on(&cluster, name, Manner::default(), local).await?;
             save_at_exit(&filesystem);
             Ok(Live { filesystem, rdma: OnceLock::new() })
         };

@@ -26,7 +26,7 @@ macro_rules! counters {
 counters! {
     /// Read into host memory by the socket or the NIC.
     host_direct_bytes,
-    /// Copied to host memory from blocks that were read ahead.
+    /// Copied to host memory from blocks that were read ahead, or by way of the local tier.
     host_copied_bytes,
     /// Read into GPU memory by the NIC.
     gpu_direct_bytes,

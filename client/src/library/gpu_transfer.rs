@@ -37,7 +37,9 @@ impl Device {
 impl Destination for Device {
     async fn fill(&self, at: usize, source: Source<'_>) -> Result<()> {
         let (address, length) = (self.address + at as u64, source.len());
-        if let Some(export) = self.export(&(address..address + length as u64)) {
+        if !source.is_here()
+            && let Some(export) = self.export(&(address..address + length as u64))
+        {
             let start = usize::try_from(address - export.address).expect("it lies in the export");
             // SAFETY: the read has these bytes to itself until every receipt is back, and the host
             // sends such a buffer only over RDMA.

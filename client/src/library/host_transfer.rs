@@ -18,7 +18,14 @@ impl Destination for Host<'_> {
         // SAFETY: the read has the memory to itself until every receipt is back, its pieces are
         // apart, and one piece's buffers follow each other.
         source.get(|| unsafe { lender.lend(range.clone(), self.receipt.clone()) }).await?;
-        count(|counters| counters.host_direct_bytes += source.len() as u64);
+        count(|counters| {
+            let path = if source.is_here() {
+                &mut counters.host_copied_bytes
+            } else {
+                &mut counters.host_direct_bytes
+            };
+            *path += source.len() as u64;
+        });
         Ok(())
     }
 

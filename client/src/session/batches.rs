@@ -106,6 +106,12 @@ impl Session {
         Ok(())
     }
 
+    /// Returns once every operation so far has been applied, or never will be.
+    pub async fn fence(self: &Arc<Self>) -> Result<()> {
+        self.wait_for_earlier().await?;
+        self.submit(&Caller::default(), Kind::Grant(Grant::default())).await.map(drop)
+    }
+
     /// Applies the operation once, however often it has to be sent.
     pub async fn submit(self: &Arc<Self>, caller: &Caller, kind: Kind) -> Result<Outcome> {
         self.submit_begun(caller, self.cache.begin(&kind), kind).await
@@ -119,7 +125,8 @@ impl Session {
         kind: Kind,
     ) -> Result<Outcome> {
         let (reply, outcome) = oneshot::channel();
-        let operation = Operation { caller: Some(caller.clone()), kind: Some(kind) };
+        let cancellation = self.drain.as_ref().map_or(0, |drain| drain.told_cancellation());
+        let operation = Operation { caller: Some(caller.clone()), kind: Some(kind), cancellation };
         let was_sending = {
             let batches = &mut self.state.lock().batches;
             batches.queue.push_back(Queued { operation, changing, reply });

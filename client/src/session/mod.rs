@@ -12,7 +12,7 @@ use sluicefs_proto::limits::{INODE_RANGE, SESSION_TERM, STRIPE_RANGE, TICKET_TER
 use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::{
-    self, Caller, Claim, CloseSession, Grant, OpenSession, RenewSession, Renewal,
+    self, Caller, Claim, CloseSession, Grant, OpenSession, OrderState, RenewSession, Renewal,
 };
 use sluicefs_proto::ticket::SignedTicket;
 
@@ -20,6 +20,7 @@ use self::batches::Batches;
 pub use self::batches::Kept;
 use crate::cache::Cache;
 use crate::cluster::Cluster;
+use crate::drain::Drain;
 use crate::error::{Result, malformed};
 use crate::file::OpenTable;
 use crate::lock::Mutex;
@@ -34,6 +35,7 @@ pub struct Session {
     group: GroupId,
     id: u64,
     cache: Arc<Cache>,
+    drain: Option<Arc<Drain>>,
     state: Mutex<State>,
     /// Held while asking for ids, so that callers who run out together get one range.
     granting: futures::lock::Mutex<()>,
@@ -54,6 +56,7 @@ struct State {
     ticketed: Option<Duration>,
     /// As the last renewal had it.
     placement_version: u64,
+    order: Option<OrderState>,
     /// What the group has recorded of the last claim.
     passed: u64,
     claimed: Vec<u64>,
@@ -123,13 +126,15 @@ impl Session {
         group: GroupId,
         files: &OpenTable,
         cache: &Arc<Cache>,
-        manner: Manner,
+        (manner, drain): (Manner, Option<Arc<Drain>>),
     ) -> Result<Arc<Self>> {
         let ask = Ask::OpenSession(OpenSession {
             nonce: cluster.environment().random(),
             caches: manner.leases,
             shift: false,
             lineage: manner.lineage,
+            drainer: drain.as_ref().map(|drain| drain.drainer()),
+            order: drain.as_ref().map_or(0, |drain| drain.order()),
         });
         let record: message::Session = cluster.call(group, ask).await?;
         let mut state = State::default();
@@ -141,7 +146,8 @@ impl Session {
         let (cluster, state, granting) = (cluster.clone(), Mutex::new(state), Default::default());
         cache.reset(false);
         let cache = Arc::clone(cache);
-        let session = Arc::new(Self { cluster, group, id: record.id, cache, state, granting });
+        let session =
+            Arc::new(Self { cluster, group, id: record.id, cache, drain, state, granting });
         session.maintain(files).await?;
         Ok(session)
     }
@@ -152,6 +158,16 @@ impl Session {
 
     pub fn placement_version(&self) -> u64 {
         self.state.lock().placement_version
+    }
+
+    /// How its order stood at the last renewal, if that has not been taken yet.
+    pub fn take_order(&self) -> Option<OrderState> {
+        self.state.lock().order.take()
+    }
+
+    /// Gets tickets now, with one for the stripe that is being drained.
+    pub async fn refresh_tickets(&self) -> Result<()> {
+        self.renew(true).await.map(drop)
     }
 
     pub async fn close(self: &Arc<Self>) -> Result<()> {
@@ -211,7 +227,14 @@ impl Session {
         let ticketed = self.state.lock().ticketed;
         let want_tickets =
             force_tickets || ticketed.is_none_or(|then| unix_time.abs_diff(then) > TICKET_REFRESH);
-        let ask = Ask::RenewSession(RenewSession { session: self.id, want_tickets });
+        let (draining, drained_bytes) =
+            self.drain.as_ref().map_or((0, 0), |drain| drain.progress());
+        let ask = Ask::RenewSession(RenewSession {
+            session: self.id,
+            want_tickets,
+            draining,
+            drained_bytes,
+        });
         let mut renewal: Renewal = self.cluster.call(self.group, ask).await?;
         // Before any claim: an orphan must be out of the cache by the time that it is let go.
         if let Some(recalls) = renewal.recalls.take() {
@@ -223,7 +246,7 @@ impl Session {
         }
         let mut state = self.state.lock();
         state.renewed = state.renewed.max(sent);
-        state.placement_version = renewal.placement_version;
+        (state.placement_version, state.order) = (renewal.placement_version, renewal.order.take());
         if want_tickets {
             state.ticketed = Some(unix_time);
         }

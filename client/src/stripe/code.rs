@@ -55,6 +55,10 @@ impl Encoded {
         }
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.length
+    }
+
     pub(super) fn is_coded(&self) -> bool {
         !self.slices.is_empty()
     }

@@ -278,7 +278,7 @@ impl StripeIo {
             (self.shard(span.stripe, span.index, span.chunk.slice_at(place)), self.now());
         let error = match self.command(device, ShardOp::Get { shard, offset, into }).await {
             Ok(ShardOutput::Data(buffer)) => {
-                self.health.lock().note_get(self.now() - began);
+                self.health.lock().note_get(self.now() - began, buffer.len());
                 return Ok(buffer);
             }
             Ok(_) => ShardError::Invalid,

@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use sluicefs_proto::id::DeviceId;
+use sluicefs_proto::message::Traffic;
 
 /// A device that has commands and ends none for this long is worked around.
 pub const STALL: Duration = Duration::from_secs(2);
@@ -19,6 +20,7 @@ pub struct Health {
     devices: BTreeMap<DeviceId, Record>,
     /// A moving average.
     usual_get: Duration,
+    pub traffic: Traffic,
 }
 
 #[derive(Default)]
@@ -73,7 +75,9 @@ impl Health {
         self.devices.entry(device).or_default().avoided_until = now + AVOID_FOR;
     }
 
-    pub fn note_get(&mut self, took: Duration) {
+    pub fn note_get(&mut self, took: Duration, bytes: usize) {
+        let (read_bytes, get_ns) = (bytes as u64, took.as_nanos().try_into().unwrap_or(0));
+        self.traffic = self.traffic.and(Traffic { gets: 1, read_bytes, get_ns, written_bytes: 0 });
         self.usual_get = (self.usual_get * 15 + took.min(*HEDGE_DELAYS.end())) / 16;
     }
 
@@ -102,7 +106,7 @@ mod tests {
     fn when_every_get_is_slow_they_are_hedged_later() {
         let mut health = Health::default();
         assert_eq!(health.hedge_delay(), *HEDGE_DELAYS.start());
-        (0..100).for_each(|_| health.note_get(Duration::from_millis(60)));
+        (0..100).for_each(|_| health.note_get(Duration::from_millis(60), 1));
         assert!(health.hedge_delay() > Duration::from_millis(400));
     }
 }

@@ -15,12 +15,12 @@ use futures::FutureExt;
 use sluicefs_fabric::{BufferPool, ShardOp, ShardOutput};
 use sluicefs_proto::id::{DeviceId, FilesystemId, SetId, StripeId};
 use sluicefs_proto::message::request::Ask;
-use sluicefs_proto::message::{Chunk, Damage, Done, Protection, Summary};
+use sluicefs_proto::message::{Chunk, Damage, Done, Protection, Summary, Traffic};
 use sluicefs_proto::shard::{ShardError, ShardId};
 
 pub use self::code::Encoded;
 use self::health::Health;
-pub use self::span::{BLOCK_BYTES, Span};
+pub use self::span::{BLOCK_BYTES, PAGE_BYTES, Span};
 use crate::cluster::Cluster;
 use crate::error::Result;
 use crate::lock::Mutex;
@@ -165,6 +165,10 @@ impl StripeIo {
 
     pub(crate) fn detours(&self) -> u64 {
         self.detours.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn traffic(&self) -> Traffic {
+        self.health.lock().traffic
     }
 
     /// The name of a chunk's shard. Slice zero is a full copy.

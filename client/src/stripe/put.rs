@@ -54,6 +54,7 @@ impl StripeIo {
             if let Some(chunk) =
                 self.put_round(stripe, index, encoded, shuns_silent, &mut attempt).await
             {
+                self.health.lock().traffic.written_bytes += encoded.len() as u64;
                 return Ok(chunk);
             }
             let no_space = attempt.failed.values().any(|error| *error == ShardError::NoSpace);

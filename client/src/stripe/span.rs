@@ -6,10 +6,18 @@ use sluicefs_proto::message::{Chunk, Protection, Stripe};
 /// The unit of read-ahead. Blocks start at multiples of it within a shard.
 pub const BLOCK_BYTES: u32 = 1 << 20;
 
+/// The bytes under one checksum. Pages, too, start at multiples of it within a shard.
+pub const PAGE_BYTES: u32 = 4096;
+
 /// A range of one chunk. If that is coded, it lies in one slice.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Span {
     pub stripe: StripeId,
+    /// These four are as in the stripe's record.
+    pub stripe_bytes: u32,
+    pub chunk_bytes: u32,
+    pub written_ns: i64,
+    pub is_promised: bool,
     pub index: u16,
     pub chunk: Chunk,
     pub protection: Protection,
@@ -44,12 +52,29 @@ impl Span {
         Self {
             stripe: StripeId(stripe.id),
             index,
-            chunk: stripe.chunks[usize::from(index)],
+            stripe_bytes: stripe.length,
+            chunk_bytes: stripe.chunk_bytes,
+            written_ns: stripe.written_ns,
+            is_promised: stripe.is_promised(),
+            chunk: stripe.chunks.get(usize::from(index)).copied().unwrap_or_default(),
             protection: stripe.protection.unwrap_or_default(),
             shard_bytes,
             offset,
             length: end - offset,
         }
+    }
+
+    /// The length of its chunk.
+    pub fn chunk_length(&self) -> u32 {
+        self.chunk_bytes.min(self.stripe_bytes - u32::from(self.index) * self.chunk_bytes)
+    }
+
+    /// The pages that it touches. A shard's last may be short.
+    pub fn pages(&self) -> Self {
+        let (start, end) = (self.shard_offset(), self.shard_offset() + self.length);
+        let (shard_start, offset) = (self.offset - start, self.offset - start % PAGE_BYTES);
+        let end = shard_start + end.next_multiple_of(PAGE_BYTES).min(self.shard_bytes);
+        Self { offset, length: end.min(self.chunk_length()) - offset, ..*self }
     }
 
     /// The place of the slice that it lies in, if the chunk is coded.

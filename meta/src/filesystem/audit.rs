@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use sluicefs_proto::id::InodeId;
-use sluicefs_proto::message::{Inode, Orphan, Pointer, Tally, Usage};
+use sluicefs_proto::message::{Inode, Member, Orphan, Pointer, Tally, Usage};
 use sluicefs_raft::{Error, Result, Rows};
 
+use super::order::{self, holds, promises};
 use super::usage::Delta;
 use super::{extents, keys, sets, stripes};
 use crate::table::Table;
@@ -18,7 +19,8 @@ pub fn audit(rows: &dyn Rows) -> Result<()> {
     walk.directory(&rows.read_linked(&keys::inode(InodeId::ROOT.0))?)?;
     walk.check_links()?;
     walk.check_leases()?;
-    walk.orphans()?;
+    let pinned = walk.check_orders()?;
+    walk.orphans(pinned)?;
     walk.check_owners()?;
     walk.check_stripes()
 }
@@ -108,6 +110,34 @@ impl Walk<'_> {
         expect(reserved_bytes == header.reserved_bytes, "reserve", 0)
     }
 
+    /// Returns the inodes that turns have pinned.
+    fn check_orders(&self) -> Result<BTreeSet<u64>> {
+        let (mut pinned, mut turns, mut parts) = (BTreeSet::new(), 0, 0);
+        for order in self.rows.list(&keys::orders().all(), usize::MAX)? {
+            let all = self.rows.list(&keys::turns(order.id).all(), usize::MAX)?;
+            let is_chained = all.is_sorted_by(|one, next| next.previous == one.number)
+                && all.last().is_none_or(|newest| newest.number == order.last);
+            expect(is_chained && all.len() as u64 == order.turns, "turns", order.id)?;
+            for turn in &all {
+                let member = Member { drainer: turn.drainer, order: order.id };
+                for (key, inode) in holds::keys_of(member, turn) {
+                    expect(self.rows.read_linked(&key)?.member == Some(member), "hold", inode)?;
+                    parts += 1;
+                }
+                pinned.extend(order::pinned(turn));
+            }
+            turns += order.turns;
+        }
+        let mut held = 0;
+        for table in [keys::name_holds(), keys::file_holds(), keys::directory_holds()] {
+            held +=
+                self.rows.list(&table.all(), usize::MAX)?.iter().map(|it| it.turns).sum::<u64>();
+        }
+        expect(held == parts, "count of holds", 0)?;
+        expect(turns == self.rows.read_linked(&keys::header())?.turns, "count of turns", 0)?;
+        Ok(pinned)
+    }
+
     /// Returns their number, their total length and their end.
     fn extents(&mut self, inode: u64) -> Result<(u32, u64, u64)> {
         let (mut count, mut stored_bytes, mut end) = (0, 0, 0);
@@ -124,18 +154,25 @@ impl Walk<'_> {
         Ok((count, stored_bytes, end))
     }
 
-    fn orphans(&mut self) -> Result<()> {
-        let mut orphans = self.rows.list(&keys::orphans().all(), usize::MAX)?;
+    /// What is `held` may have a name, since a turn can give one back.
+    fn orphans(&mut self, mut held: BTreeSet<u64>) -> Result<()> {
         for session in self.rows.list(&keys::sessions().all(), usize::MAX)? {
-            orphans.extend(self.rows.list(&keys::session_claims(session.id).all(), usize::MAX)?);
+            let claims = self.rows.list(&keys::session_claims(session.id).all(), usize::MAX)?;
+            held.extend(claims.iter().map(|orphan| orphan.inode));
         }
-        for id in orphans.iter().map(|&Orphan { inode, .. }| inode).collect::<BTreeSet<_>>() {
+        for Orphan { inode: id, .. } in self.rows.list(&keys::orphans().all(), usize::MAX)? {
             match self.rows.read(&keys::inode(id))? {
                 Some(inode) => {
-                    expect(inode.links == 0, "link count", id)?;
+                    expect(inode.links == 0 && !held.contains(&id), "place in the queue", id)?;
                     self.inode(&inode)?;
                 }
                 None => self.extents(id).map(drop)?,
+            }
+        }
+        for id in held {
+            let inode = self.rows.read_linked(&keys::inode(id))?;
+            if inode.links == 0 {
+                self.inode(&inode)?;
             }
         }
         Ok(())
@@ -151,13 +188,24 @@ impl Walk<'_> {
     }
 
     fn check_stripes(&self) -> Result<()> {
-        let snapshots = self.rows.read_linked(&keys::header())?.snapshot_epoch > 0;
+        let header = self.rows.read_linked(&keys::header())?;
+        let (snapshots, mut promised_bytes) = (header.snapshot_epoch > 0, 0);
         let mut tallies = BTreeMap::<u32, Vec<Tally>>::new();
         let mut indexed = BTreeMap::<(u32, bool), Vec<Pointer>>::new();
         for stripe in self.rows.list(&keys::stripes().all(), usize::MAX)? {
             let preserved = snapshots && self.rows.any(&keys::references(stripe.id).all())?;
             expect(self.stripes.contains(&stripe.id) || preserved, "references", stripe.id)?;
             expect(stripe.is_sound(), "chunks", stripe.id)?;
+            if stripe.is_promised() {
+                let promise = promises::find(self.rows, stripe.drainer, stripe.id)?;
+                expect(
+                    promise.and_then(|it| it.stripe).as_ref() == Some(&stripe),
+                    "promise",
+                    stripe.id,
+                )?;
+                self.rows.read_linked(&keys::drainer(stripe.drainer))?;
+                promised_bytes += u64::from(stripe.length);
+            }
             for (set, added) in stripes::tallies(&stripe) {
                 added
                     .into_iter()
@@ -168,6 +216,7 @@ impl Walk<'_> {
                 }
             }
         }
+        expect(promised_bytes == header.promised_bytes, "count of promised bytes", 0)?;
         let all = self.rows.list(&keys::sets().all(), usize::MAX)?;
         for state in &all {
             let id = state.id();

@@ -1,4 +1,4 @@
-//! Keeps clients' caches right: the leader holds a request until no lease is in its way.
+//! Keeps clients' views right: the leader holds a request until no lease or turn is in its way.
 //!
 //! A change waits before it is proposed, so nobody sees it while a cache still denies it. What it
 //! reaches is judged from the applied rows, which entries ahead of it may yet change. So its answer
@@ -16,6 +16,7 @@ use sluicefs_proto::message::{
 };
 use sluicefs_raft::Result;
 
+use super::order::warden::Warden;
 use super::reach::{Reach, Touch};
 use super::read_leases::{LEASE_WAIT, ReadLeases};
 use super::{keys, write_leases};
@@ -30,13 +31,24 @@ const RECALL_AGAIN: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub struct Coherence {
     pub leases: ReadLeases,
+    pub warden: Warden,
+    /// The last undoing of a turn that it has recalled all leases for.
+    undone_at: Option<u64>,
     /// Whether all the sessions of earlier terms have been seen.
     knows_all: bool,
     /// When each directory's write lease was last recalled.
     recalled: BTreeMap<u64, Duration>,
 }
 
-fn header(view: &View) -> Result<FilesystemHeader> {
+/// What a request must wait for.
+#[derive(Clone, Copy)]
+pub enum Wait {
+    /// A lease or a lock.
+    Holder,
+    Order(u64),
+}
+
+pub fn header(view: &View) -> Result<FilesystemHeader> {
     Ok(view.rows.read(&keys::header())?.unwrap_or_default())
 }
 
@@ -75,11 +87,11 @@ impl Coherence {
         all.filter(|&touch| !self.leases.touch(session, touch, view.tenure)).count() == 0
     }
 
-    /// Starts the recalls that the batch needs. Returns false, and leaves it as it is, if all of
-    /// it must wait. Otherwise the operations that must are withheld, so as to delay no others.
-    pub fn clear_batch(&mut self, view: &View, batch: &mut Batch) -> Result<bool> {
+    /// Starts the recalls that the batch needs. If all of it must wait, it is left as it is.
+    /// Otherwise the operations that must are withheld, so as to delay no others.
+    pub fn clear_batch(&mut self, view: &View, batch: &mut Batch) -> Result<Option<Wait>> {
         self.admit_all(view)?;
-        let (header, mut withheld) = (header(view)?, Vec::new());
+        let (header, mut withheld, mut wait) = (header(view)?, Vec::new(), Wait::Holder);
         for (place, operation) in batch.operations.iter().enumerate() {
             let Some(kind) = &operation.kind else { continue };
             let reach = Reach::of(view.rows, kind)?;
@@ -88,6 +100,11 @@ impl Coherence {
                 && (self.recalled.contains_key(&take.directory) || !rivals.is_empty())
             {
                 withheld.push((place, Code::Contended));
+            } else if let Some(order) =
+                self.warden.check_change(view, &header, batch.session, (kind, &reach))?
+            {
+                wait = Wait::Order(order);
+                withheld.push((place, Code::Recalling));
             } else if !rivals.is_empty() {
                 rivals.into_iter().for_each(|lease| self.recall_write_lease(view, lease));
                 withheld.push((place, Code::Recalling));
@@ -97,12 +114,12 @@ impl Coherence {
         }
         let waiting = withheld.iter().filter(|(_, code)| *code == Code::Recalling).count();
         if waiting > 0 && waiting == batch.operations.len() {
-            return Ok(false);
+            return Ok(Some(wait));
         }
         for (place, code) in withheld {
             batch.operations[place].kind = Some(Kind::Withheld(code.into()));
         }
-        Ok(true)
+        Ok(None)
     }
 
     /// Takes the answer of an entry that has been applied, and says whether it may be sent. One
@@ -137,11 +154,14 @@ impl Coherence {
         Ok(is_clear)
     }
 
-    /// Whether the directory that the query is about, or would find, is whole in the rows.
-    pub fn clear_query(&mut self, view: &View, query: &Query) -> Result<bool> {
+    /// It waits until what it is about, or would find, is whole in the rows and there to stay.
+    pub fn clear_query(&mut self, view: &View, query: &Query) -> Result<Option<Wait>> {
         let header = header(view)?;
+        if let Some(order) = self.warden.check_query(view, &header, query)? {
+            return Ok(Some(Wait::Order(order)));
+        }
         if header.write_leases == 0 {
-            return Ok(true);
+            return Ok(None);
         }
         let directories = match &query.kind {
             Some(Question::Lookup(lookup)) => {
@@ -159,10 +179,10 @@ impl Coherence {
             if let Some(lease) = write_leases::rival(view.rows, &header, query.session, directory)?
             {
                 self.recall_write_lease(view, lease);
-                return Ok(false);
+                return Ok(Some(Wait::Holder));
             }
         }
-        Ok(true)
+        Ok(None)
     }
 
     /// Leases what it can of a query's answer.
@@ -201,7 +221,11 @@ impl Coherence {
         Ok(())
     }
 
-    pub fn tidy(&mut self, view: &View, is_live: impl Fn(u64) -> bool) {
+    pub fn tidy(&mut self, view: &View, header: &FilesystemHeader, is_live: impl Fn(u64) -> bool) {
+        // Holds have kept what was undone from all caches but its writer's, which may be late to hear.
+        if self.undone_at.replace(header.undone_at).is_some_and(|last| last != header.undone_at) {
+            self.leases.restart_all();
+        }
         self.recalled.retain(|_, then| *then + CONTENDED_FOR > view.tenure);
         self.leases.tidy(view.tenure, is_live);
     }

@@ -77,7 +77,7 @@ impl<'a> Edit<'a> {
     pub fn finish(mut self) -> Result<()> {
         self.ledger.post(&mut self.writer)?;
         for (stripe, is_thinned) in std::mem::take(&mut self.released) {
-            if stripes::bury_if_unreferenced(&mut self.writer, stripe)? {
+            if stripes::bury_if_unreferenced(&mut self, stripe)? {
                 self.writer.delete(&keys::thinned_stripes().number(stripe))?;
             } else if is_thinned {
                 compaction::nominate(&mut self, keys::thinned_stripes(), stripe)?;

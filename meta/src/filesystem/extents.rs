@@ -9,9 +9,10 @@ use sluicefs_proto::message::{
     Allocate, Caller, Code, Commit, CopyRange, Extent, FileWrites, Inode, Session, Stripe, mode,
 };
 use sluicefs_proto::posix::attributes;
-use sluicefs_raft::Result;
+use sluicefs_raft::{Result, Rows};
 
 use super::edit::Edit;
+use super::order::promises;
 use super::usage::Delta;
 use super::{access, compaction, keys, sessions, stripes};
 use crate::refusal::{Checked, require};
@@ -30,7 +31,12 @@ pub fn commit(
 ) -> Checked<Vec<Inode>> {
     let mut stripe = op.stripe.ok_or(Code::Invalid)?;
     require(sessions::may_commit(session, stripe.id), Code::Fenced)?;
-    stripes::admit(edit, &mut stripe)?;
+    if stripe.is_promised() {
+        require(session.member.is_some_and(|it| it.drainer == stripe.drainer), Code::Invalid)?;
+        stripes::admit_promised(edit, &stripe)?;
+    } else {
+        stripes::admit(edit, &mut stripe)?;
+    }
     let writes = || op.files.iter().flat_map(|file| &file.writes);
     let distinct: BTreeSet<u64> = op.files.iter().map(|file| file.inode).collect();
     require(distinct.len() == op.files.len(), Code::Invalid)?;
@@ -44,6 +50,9 @@ pub fn commit(
     require(added_bytes <= edit.free_quota_bytes()?, Code::QuotaExceeded)?;
 
     stripes::add(edit, &stripe)?;
+    if let Some(file) = op.files.first().filter(|_| stripe.is_promised()) {
+        promises::add(edit, &stripe, file.inode)?;
+    }
     for (file, inode) in op.files.iter().zip(&mut inodes) {
         for write in &file.writes {
             let extent = Extent {
@@ -180,7 +189,21 @@ pub fn punch(edit: &mut Edit, inode: &mut Inode, start: u64, end: u64) -> Result
     Ok(())
 }
 
-fn insert(edit: &mut Edit, inode: &mut Inode, extent: &Extent) -> Result<()> {
+/// The parts of a file's extents that lie in `start..end`.
+pub fn within(rows: &dyn Rows, inode: u64, mut start: u64, end: u64) -> Result<Vec<Extent>> {
+    let mut parts = Vec::new();
+    loop {
+        let found = rows.list(&keys::extents(inode).from(start + 1), SCAN_EXTENTS)?;
+        parts.extend(found.iter().filter_map(|extent| extent.clip(start, end)));
+        match found.get(SCAN_EXTENTS - 1) {
+            Some(last) if last.end() < end => start = last.end(),
+            _ => return Ok(parts),
+        }
+    }
+}
+
+/// Adds an extent that overlaps none.
+pub fn insert(edit: &mut Edit, inode: &mut Inode, extent: &Extent) -> Result<()> {
     store(edit, inode.id, extent)?;
     inode.stored_bytes += u64::from(extent.length);
     inode.extents += 1;
@@ -188,7 +211,7 @@ fn insert(edit: &mut Edit, inode: &mut Inode, extent: &Extent) -> Result<()> {
     Ok(())
 }
 
-/// Adds an extent that overlaps none, and leaves the inode's counts to the caller.
+/// The same, but it leaves the inode's counts to the caller.
 pub fn store(edit: &mut Edit, inode: u64, extent: &Extent) -> Result<()> {
     edit.writer.put(&keys::extents(inode).number(extent.end()), extent)?;
     edit.writer.put(&reference(inode, extent, edit.header.epoch), &())

@@ -2,8 +2,9 @@
 //! follows it. `docs/metadata.md` has the same as a table.
 
 use sluicefs_proto::message::{
-    Candidate, Entry, Extent, FilesystemHeader, Inode, Locks, MoreNames, Orphan, Outcomes, Pointer,
-    ScrubMark, Session, SetState, Stripe, Usage, WriteLease, Xattr,
+    Candidate, Drainer, Entry, Expiry, Extent, FilesystemHeader, Hold, Inode, Locks, Member,
+    MoreNames, Order, Orphan, Outcomes, Pointer, Promise, ScrubMark, Session, SetState, Stripe,
+    Turn, Usage, WriteLease, Xattr,
 };
 
 use crate::table::{Key, TREE_SPACE};
@@ -138,7 +139,7 @@ pub fn session_claims(session: u64) -> Key<Orphan> {
     Key::new(b'c').number(session)
 }
 
-/// The sessions that hold an orphan. Then the session.
+/// What keeps an inode from being freed. Then the session, or a turn's pin.
 pub fn inode_claims(inode: u64) -> Key<()> {
     Key::new(b'k').number(inode)
 }
@@ -155,4 +156,47 @@ pub fn session_locks(session: u64) -> Key<Pointer> {
 /// Then the directory.
 pub fn write_leases() -> Key<WriteLease> {
     Key::new(b'w')
+}
+
+/// Then the directory.
+pub fn expiries() -> Key<Expiry> {
+    Key::new(b'E')
+}
+
+pub fn drainer(id: u64) -> Key<Drainer> {
+    Key::new(b'R').number(id)
+}
+
+/// Then the stripe's id.
+pub fn promises(drainer: u64) -> Key<Promise> {
+    Key::new(b'P').number(drainer)
+}
+
+/// Then the order's id.
+pub fn orders() -> Key<Order> {
+    Key::new(b'O')
+}
+
+/// Then the turn's number.
+pub fn turns(order: u64) -> Key<Turn> {
+    Key::new(b'T').number(order)
+}
+
+/// Then the directory, and the name.
+pub fn name_holds() -> Key<Hold> {
+    Key::new(b'N')
+}
+
+/// Then the inode.
+pub fn file_holds() -> Key<Hold> {
+    Key::new(b'F')
+}
+
+/// Then the directory, and the member as in [`directory_hold`].
+pub fn directory_holds() -> Key<Hold> {
+    Key::new(b'D')
+}
+
+pub fn directory_hold(directory: u64, member: Member) -> Key<Hold> {
+    directory_holds().number(directory).number(member.drainer).number(member.order)
 }

@@ -7,7 +7,7 @@ use sluicefs_proto::message::{Inode, MoreNames};
 use sluicefs_raft::{Error, Result};
 
 use super::edit::Edit;
-use super::{keys, orphans, write_leases};
+use super::{expiries, keys, orphans, write_leases};
 use crate::table::Table;
 
 /// Counts another name. The caller saves the inode.
@@ -21,6 +21,7 @@ pub fn remove(edit: &mut Edit, mut inode: Inode, directory: u64) -> Result<()> {
     if inode.is_directory() {
         inode.links = 1;
         write_leases::forget(edit, inode.id)?;
+        expiries::forget(edit, inode.id)?;
     }
     inode.links -= 1;
     if inode.links == 0 {
@@ -35,8 +36,23 @@ pub fn remove(edit: &mut Edit, mut inode: Inode, directory: u64) -> Result<()> {
     edit.save(&mut inode)
 }
 
+/// Gives back a name that [`remove`] took, and saves it. It must have been pinned since.
+pub fn restore(edit: &mut Edit, mut inode: Inode, directory: u64) -> Result<()> {
+    if inode.links > 0 {
+        add(edit, &mut inode, directory)?;
+    } else {
+        (inode.links, inode.parent) = (1 + u32::from(inode.is_directory()), directory);
+        inode.orphaned_at = 0;
+        edit.ledger.enter_tree(&inode);
+    }
+    edit.save(&mut inode)
+}
+
 /// Moves one of its names, and saves it.
 pub fn shift(edit: &mut Edit, inode: &mut Inode, from: u64, to: u64) -> Result<()> {
+    if inode.is_directory() {
+        expiries::forget(edit, inode.id)?;
+    }
     if from != to && from == inode.parent {
         set_parent(edit, inode, to)?;
     } else if from != to {

@@ -9,11 +9,13 @@ mod coherence;
 mod compaction;
 mod edit;
 mod examine;
+mod expiries;
 mod extents;
 mod keys;
 mod links;
 mod locks;
 mod names;
+mod order;
 mod orphans;
 mod packs;
 mod query;
@@ -45,6 +47,9 @@ use sluicefs_proto::message::{
 use sluicefs_raft::{MAX_ROW_BYTES, Result, RowsMut};
 
 use self::edit::Edit;
+use self::order::holds::Rivals;
+use self::order::{Draft, promises};
+use self::reach::Reach;
 pub use self::service::FilesystemService;
 use crate::refusal::{
     Checked, FIRST_FEATURE_LEVEL, check_feature_level, into_answer, require, settle,
@@ -121,6 +126,7 @@ fn apply_change(edit: &mut Edit, change: Option<Change>) -> Checked<Answer> {
         Change::Batch(batch) => return apply_batch(edit, batch).map(Answer::Outcomes),
         Change::Upkeep(upkeep) => upkeep::apply(edit, upkeep)?,
         Change::Replan(plan) => sets::replan(edit, plan)?,
+        Change::TendOrder(tend) => order::tend(edit, tend)?,
         Change::Recover(node) => sessions::start_afresh(edit, node)?,
     }
     Ok(Answer::Done(Done {}))
@@ -161,6 +167,20 @@ fn apply_batch(edit: &mut Edit, batch: Batch) -> Checked<Outcomes> {
     Ok(outcomes)
 }
 
+/// The leader holds back an operation that a write lease or a turn is in the way of, but it may not
+/// have seen that yet.
+fn check_clear(edit: &Edit, session: &Session, kind: &Kind) -> Checked<()> {
+    let (rows, header) = (edit.rows(), &edit.header);
+    let rivals = Rivals::of(rows, header, session.member);
+    if header.write_leases == u64::from(session.write_leases) && rivals.is_none() {
+        return Ok(());
+    }
+    let reach = Reach::of(rows, kind)?;
+    let hold = rivals.map(|rivals| rivals.of_change(kind, &reach)).transpose()?.flatten();
+    let leases = write_leases::in_the_way(rows, header, session.id, &reach)?;
+    require(hold.is_none() && leases.is_empty(), Code::Recalling)
+}
+
 fn apply_operation(
     edit: &mut Edit,
     session: &mut Session,
@@ -168,13 +188,14 @@ fn apply_operation(
 ) -> Checked<Outcome> {
     let caller = &operation.caller.ok_or(Code::Invalid)?;
     let kind = operation.kind.ok_or(Code::Unsupported)?;
-    write_leases::check_clear(edit, session, &kind)?;
+    check_clear(edit, session, &kind)?;
+    let draft = Draft::of(edit, session, &kind, operation.cancellation)?;
     let (mut outcome, is_noted) = (Outcome::default(), succession::is_noted(caller, &kind));
     match kind {
         Kind::Create(create) => {
             let reserve_bytes = create.reserve_bytes;
             let inode = names::create(edit, caller, session, create)?;
-            if reserve_bytes > 0 && inode.is_directory() {
+            if reserve_bytes > 0 && inode.is_directory() && session.member.is_none() {
                 let taken = write_leases::take(edit, caller, session, &inode, reserve_bytes);
                 outcome.reserved_bytes = settle(taken)?.ok();
             }
@@ -210,8 +231,15 @@ fn apply_operation(
         Kind::Relocate(relocate) => stripes::relocate(edit, &relocate)?,
         Kind::Rewrite(rewrite) => compaction::rewrite(edit, session, rewrite)?,
         Kind::Succeed(succeed) => outcome = succession::succeed(edit, session, succeed)?,
+        Kind::SetExpiry(set) => expiries::set(edit, caller, set)?,
+        Kind::Deliver(deliver) => promises::deliver(edit, session, deliver)?,
+        Kind::Forfeit(forfeit) => promises::forfeit(edit, session, forfeit.stripe)?,
+        Kind::Seal(seal) => order::seal(edit, session, seal.inode)?,
         Kind::CloseSession(_) => {}
         Kind::Withheld(failure) => return Err(failure.into()),
+    }
+    if let Some(draft) = draft {
+        draft.take(edit, &mut outcome)?;
     }
     if is_noted {
         let inode = outcome.inodes.last().map_or(0, |inode| inode.id);

@@ -150,7 +150,7 @@ pub fn delete_entry(edit: &mut Edit, parent: u64, entry: &Entry) -> Result<()> {
     edit.writer.delete(&keys::listing(parent).number(entry.cursor))
 }
 
-fn add_entry(
+pub fn add_entry(
     edit: &mut Edit,
     parent: u64,
     name: Vec<u8>,
@@ -170,7 +170,7 @@ fn add_entry(
     edit.save(&mut directory)
 }
 
-fn remove_entry(edit: &mut Edit, parent: u64, entry: &Entry, child: &Inode) -> Result<()> {
+pub fn remove_entry(edit: &mut Edit, parent: u64, entry: &Entry, child: &Inode) -> Result<()> {
     delete_entry(edit, parent, entry)?;
     edit.named.push(Naming { directory: parent, entry: Some(Entry { inode: 0, ..entry.clone() }) });
     let mut directory = edit.rows().read_linked(&keys::inode(parent))?;

@@ -2,6 +2,7 @@
 //!
 //! Opens leave no record. Instead each session says, after orphans have appeared, which inodes it
 //! has open. An orphan is freed once every session has said so since it was made, and none has it.
+//! A turn that could give an inode its name back pins it, which counts as a claim.
 
 use sluicefs_proto::limits::MAX_OPEN_INODES;
 use sluicefs_proto::message::{Claim, Code, Inode, Orphan, Session};
@@ -16,6 +17,9 @@ use crate::table::{Key, Span, Table};
 /// The most orphans and extents that one entry frees, so that it delays other calls little.
 const REAP_RECORDS: usize = 1024;
 
+/// Sets a turn's number apart from the ids of sessions.
+const PIN: u64 = 1 << 63;
+
 fn queue_key(orphan: &Orphan) -> Key<Orphan> {
     keys::orphans().number(orphan.orphaned_at).number(orphan.inode)
 }
@@ -25,8 +29,34 @@ pub fn abandon(edit: &mut Edit, inode: &mut Inode) -> Result<()> {
     edit.ledger.leave_tree(inode);
     inode.orphaned_at = edit.index;
     edit.header.newest_orphan = edit.index;
-    let orphan = Orphan { inode: inode.id, orphaned_at: edit.index };
+    queue_unless_held(edit, Orphan { inode: inode.id, orphaned_at: edit.index })
+}
+
+fn queue_unless_held(edit: &mut Edit, orphan: Orphan) -> Result<()> {
+    if edit.rows().any(&keys::inode_claims(orphan.inode).all())? {
+        return Ok(());
+    }
     edit.writer.put(&queue_key(&orphan), &orphan)
+}
+
+fn find(rows: &dyn Rows, inode: u64) -> Result<Option<Orphan>> {
+    let orphaned_at = rows.read(&keys::inode(inode))?.map_or(0, |it| it.orphaned_at);
+    Ok((orphaned_at != 0).then_some(Orphan { inode, orphaned_at }))
+}
+
+/// It may have got a name back since it was claimed, and even have lost that again.
+fn let_go(edit: &mut Edit, inode: u64, holder: u64) -> Result<()> {
+    edit.writer.delete(&keys::inode_claims(inode).number(holder))?;
+    find(edit.rows(), inode)?.map_or(Ok(()), |orphan| queue_unless_held(edit, orphan))
+}
+
+pub fn pin(edit: &mut Edit, inode: u64, turn: u64) -> Result<()> {
+    edit.writer.put(&keys::inode_claims(inode).number(PIN | turn), &())?;
+    find(edit.rows(), inode)?.map_or(Ok(()), |orphan| edit.writer.delete(&queue_key(&orphan)))
+}
+
+pub fn unpin(edit: &mut Edit, inode: u64, turn: u64) -> Result<()> {
+    let_go(edit, inode, PIN | turn)
 }
 
 /// Returns the orphans that the session now holds.
@@ -38,11 +68,7 @@ pub fn claim(edit: &mut Edit, session: &mut Session, mut op: Claim) -> Checked<V
     op.open.dedup();
     let mut held = Vec::new();
     for inode in op.open {
-        if let Some(Inode { orphaned_at: orphaned_at @ 1.., .. }) =
-            edit.rows().read(&keys::inode(inode))?
-        {
-            held.push(Orphan { inode, orphaned_at });
-        }
+        held.extend(find(edit.rows(), inode)?);
     }
     replace_claims(edit, session.id, &held)?;
     session.passed = op.passed;
@@ -62,10 +88,7 @@ pub fn replace_claims(edit: &mut Edit, session: u64, held: &[Orphan]) -> Result<
     }
     for orphan in before.iter().filter(|orphan| lacks(held, orphan)) {
         edit.writer.delete(&keys::session_claims(session).number(orphan.inode))?;
-        edit.writer.delete(&keys::inode_claims(orphan.inode).number(session))?;
-        if !edit.rows().any(&keys::inode_claims(orphan.inode).all())? {
-            edit.writer.put(&queue_key(orphan), orphan)?;
-        }
+        let_go(edit, orphan.inode, session)?;
     }
     Ok(())
 }

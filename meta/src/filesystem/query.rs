@@ -13,7 +13,8 @@ use sluicefs_proto::message::{
 };
 use sluicefs_raft::{Result, Rows};
 
-use super::{access, compaction, examine, keys, locks, names, sets, upkeep, xattrs};
+use super::order::{self, promises};
+use super::{access, compaction, examine, expiries, keys, locks, names, sets, upkeep, xattrs};
 use crate::refusal::Checked;
 use crate::table::Table;
 
@@ -68,12 +69,20 @@ pub fn answer(rows: &dyn Rows, query: Query) -> Checked<Answer> {
             placement_version: header.placement_version,
             sets: sets::in_use(rows)?,
             retired_devices: sets::retired(rows)?,
+            promised_bytes: header.promised_bytes,
             freeing: rows.any(&keys::orphans().all())?
                 || rows.any(&keys::dead_stripes().all())?
                 || rows.any(&keys::thinned_stripes().all())?,
             ..Summary::default()
         }),
         Kind::Examine(ask) => Answer::Examination(examine::page(rows, caller, &ask)?),
+        Kind::ListPromises(ask) => Answer::Promises(promises::list(rows, query.session, ask)?),
+        Kind::GetOrder(_) => {
+            let member =
+                rows.read(&keys::sessions().number(query.session))?.and_then(|it| it.member);
+            Answer::OrderState(order::state(rows, &header, member.unwrap_or_default().order)?)
+        }
+        Kind::ListExpiries(ask) => Answer::Expiries(expiries::list(rows, caller, ask)?),
         Kind::GetGarbage(_) => Answer::Garbage(upkeep::garbage(rows)?),
         Kind::Judge(ask) => Answer::Verdicts(upkeep::judge(rows, &header, &ask)?),
         Kind::ListStripes(ask) => Answer::Stripes(upkeep::list_stripes(rows, &ask)?),

@@ -36,6 +36,8 @@ pub struct Reach {
     pub touches: Vec<Touch>,
     /// The directories that it would move, with all beneath them.
     pub trees: Vec<u64>,
+    /// One that it would remove or replace.
+    pub removed: Option<u64>,
     /// A directory that it would leave alone, but whose names it relies on.
     pub source: Option<u64>,
 }
@@ -68,6 +70,8 @@ impl Reach {
             Kind::Pack(_) | Kind::ReturnWriteLeases(_) | Kind::SetLock(_) => {}
             // A map that names the old shards fails its reader, who then asks for the new one.
             Kind::Relocate(_) | Kind::Rewrite(_) => {}
+            // No lease covers an expiry, and a map with a promised stripe fails its reader too.
+            Kind::SetExpiry(_) | Kind::Deliver(_) | Kind::Forfeit(_) | Kind::Seal(_) => {}
             Kind::Grant(_)
             | Kind::Succeed(_)
             | Kind::Claim(_)
@@ -90,7 +94,11 @@ impl Reach {
         self.directory(parent);
         if let Some((_, child)) = names::find(rows, parent, name)? {
             self.touches.push(Touch::of(&child));
-            self.trees.extend((moves && child.is_directory()).then_some(child.id));
+            match (child.is_directory(), moves) {
+                (true, true) => self.trees.push(child.id),
+                (true, false) => self.removed = Some(child.id),
+                (false, _) => {}
+            }
         }
         Ok(())
     }

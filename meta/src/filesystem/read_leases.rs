@@ -83,6 +83,12 @@ impl ReadLeases {
         self.recall(session, Recall { subject: EVERYTHING, ..Recall::default() });
     }
 
+    /// Recalls everything from everybody.
+    pub fn restart_all(&mut self) {
+        let all: Vec<_> = self.holders.iter().map(|(&session, it)| (session, it.expires)).collect();
+        all.into_iter().for_each(|(session, expires)| self.restart(session, expires));
+    }
+
     /// For a session that has ended.
     pub fn dismiss(&mut self, session: u64) {
         let Some(holder) = self.holders.remove(&session) else { return };

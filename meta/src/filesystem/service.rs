@@ -1,5 +1,5 @@
 //! A filesystem leader's service: it stamps changes with the time, times sessions, signs tickets
-//! and holds requests that must wait for a lease or a lock.
+//! and holds requests that must wait for a lease, a lock or a drain.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -17,7 +17,8 @@ use sluicefs_proto::message::{
 use sluicefs_proto::ticket::{Rights, Ticket, TicketKey};
 use sluicefs_raft::{Members, Result};
 
-use super::coherence::Coherence;
+use super::coherence::{Coherence, Wait, header};
+use super::order::{self, promises};
 use super::steward::{Steward, withhold_growth};
 use super::{keys, locks, query};
 use crate::refusal::{Checked, require};
@@ -62,14 +63,50 @@ impl FilesystemService {
         })
     }
 
-    fn must_wait(&mut self, view: &View, query: &Query) -> Result<bool> {
+    fn wait_of(&mut self, view: &View, query: &Query) -> Result<Option<Wait>> {
         if let Some(Kind::TestLock(test)) = &query.kind {
             let wanted = Lock { session: query.session, ..test.lock.unwrap_or_default() };
-            return Ok(test.wait
+            let waits = test.wait
                 && !view.overdue
-                && locks::rival(view.rows, test.inode, &wanted)?.is_some());
+                && locks::rival(view.rows, test.inode, &wanted)?.is_some();
+            return Ok(waits.then_some(Wait::Holder));
         }
-        Ok(!self.coherence.clear_query(view, query)?)
+        self.coherence.clear_query(view, query)
+    }
+
+    fn hold(&mut self, view: &View, wait: Wait, ask: Ask) -> Checked<Plan> {
+        if let Wait::Order(order) = wait {
+            let is_speculative = matches!(
+                &ask,
+                Ask::Query(Query { kind: Some(Kind::List(list)), .. }) if list.is_speculative
+            );
+            require(!is_speculative, Code::Contended)?;
+            if let Some(failure) = self.coherence.warden.await_order(view, order)? {
+                return Err(failure.into());
+            }
+        }
+        Ok(Plan::Hold(ask))
+    }
+
+    fn answer(&mut self, view: &View, query: Query) -> Checked<Plan> {
+        if let Some(wait) = self.wait_of(view, &query)? {
+            return self.hold(view, wait, Ask::Query(query));
+        }
+        let (session, mut answer) = (query.session, query::answer(view.rows, query.clone())?);
+        match &mut answer {
+            Answer::Summary(summary) => {
+                (summary.leader, summary.voters) = (view.leader.0, view.voters());
+            }
+            Answer::Listing(listing) => {
+                let warden = &mut self.coherence.warden;
+                if let Some(order) = warden.check_listing(view, &header(view)?, session, listing)? {
+                    return self.hold(view, Wait::Order(order), Ask::Query(query));
+                }
+            }
+            _ => {}
+        }
+        self.coherence.grant_answer(view, session, &mut answer)?;
+        Ok(Plan::Answer(answer))
     }
 
     fn renew(&mut self, view: &View, renew: RenewSession) -> Checked<Renewal> {
@@ -92,16 +129,19 @@ impl FilesystemService {
             self.ticket_key.sign(&ticket).0.to_vec()
         };
         let header = view.rows.read_linked(&keys::header())?;
+        let (mut ranges, mut order) = (session.stripe_ranges.clone(), None);
+        if let Some(member) = session.member {
+            self.coherence.warden.hear(view, member.drainer, renew.drained_bytes);
+            order = Some(order::state(view.rows, &header, member.order)?);
+            let promise = promises::find(view.rows, member.drainer, renew.draining)?;
+            ranges.extend(promise.map(|_| renew.draining - renew.draining % STRIPE_RANGE));
+        }
         Ok(Renewal {
+            order,
             index: view.applied_index,
             newest_orphan: header.newest_orphan,
             placement_version: header.placement_version,
-            tickets: session
-                .stripe_ranges
-                .iter()
-                .filter(|_| renew.want_tickets)
-                .map(sign)
-                .collect(),
+            tickets: ranges.iter().filter(|_| renew.want_tickets).map(sign).collect(),
             recalls: self.coherence.leases.renew(session.id, view.tenure),
         })
     }
@@ -136,8 +176,8 @@ impl Service for FilesystemService {
                 if self.steward.is_full(view) {
                     withhold_growth(&mut batch);
                 }
-                if !self.coherence.clear_batch(view, &mut batch)? {
-                    return Ok(Plan::Hold(Ask::Batch(batch)));
+                if let Some(wait) = self.coherence.clear_batch(view, &mut batch)? {
+                    return self.hold(view, wait, Ask::Batch(batch));
                 }
                 Change::Batch(batch)
             }
@@ -158,11 +198,10 @@ impl Service for FilesystemService {
                 if query.kind.as_ref().is_some_and(query::is_for_nodes) {
                     nodes_only(sender)?;
                 }
-                return Ok(if self.must_wait(view, query)? {
-                    Plan::Hold(ask)
-                } else {
-                    Plan::Read(ask)
-                });
+                return match self.wait_of(view, query)? {
+                    Some(wait) => self.hold(view, wait, ask),
+                    None => Ok(Plan::Read(ask)),
+                };
             }
             Ask::RenewSession(_) => return Ok(Plan::Read(ask)),
             _ => return Err(wrong_group()),
@@ -171,20 +210,11 @@ impl Service for FilesystemService {
     }
 
     fn read(&mut self, view: &View, ask: Ask) -> Checked<Plan> {
-        Ok(Plan::Answer(match ask {
-            Ask::Query(ref query) if self.must_wait(view, query)? => return Ok(Plan::Hold(ask)),
-            Ask::Query(query) => {
-                let session = query.session;
-                let mut answer = query::answer(view.rows, query)?;
-                if let Answer::Summary(summary) = &mut answer {
-                    (summary.leader, summary.voters) = (view.leader.0, view.voters());
-                }
-                self.coherence.grant_answer(view, session, &mut answer)?;
-                answer
-            }
-            Ask::RenewSession(renew) => Answer::Renewal(self.renew(view, renew)?),
-            _ => return Err(wrong_group()),
-        }))
+        match ask {
+            Ask::Query(query) => self.answer(view, query),
+            Ask::RenewSession(renew) => Ok(Plan::Answer(Answer::Renewal(self.renew(view, renew)?))),
+            _ => Err(wrong_group()),
+        }
     }
 
     fn may_answer(&mut self, view: &View, answer: &mut Answer, fresh: bool) -> Result<bool> {
@@ -220,9 +250,10 @@ impl Service for FilesystemService {
         let sessions = view.rows.list(&keys::sessions().all(), usize::MAX)?;
         let renewed = |id| (id, self.renewed.get(&id).copied().unwrap_or(view.tenure));
         self.renewed = sessions.iter().map(|session| renewed(session.id)).collect();
-        self.coherence.tidy(view, |session| self.renewed.contains_key(&session));
+        self.coherence.tidy(view, &header, |session| self.renewed.contains_key(&session));
         let lapsed = self.renewed.iter().filter(|(_, renewed)| has_lapsed(view, **renewed));
-        let changes = lapsed.map(|(&id, _)| Change::ExpireSession(id)).chain(replan);
+        let steps = self.coherence.warden.chores(view, &header)?.into_iter().map(Change::TendOrder);
+        let changes = lapsed.map(|(&id, _)| Change::ExpireSession(id)).chain(replan).chain(steps);
         Ok(changes.map(|change| command(view, change)).collect())
     }
 

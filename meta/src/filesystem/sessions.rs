@@ -8,6 +8,7 @@ use sluicefs_proto::message::{
 use sluicefs_raft::{Result, Rows};
 
 use super::edit::Edit;
+use super::order::promises;
 use super::{keys, locks, orphans, write_leases};
 use crate::refusal::Checked;
 use crate::table::Table;
@@ -18,11 +19,12 @@ const ID_LIMIT: u64 = 1 << (u64::BITS - PARTITION_BITS);
 
 pub fn open(
     edit: &mut Edit,
-    OpenSession { nonce, caches, shift, lineage }: OpenSession,
+    OpenSession { nonce, caches, shift, lineage, drainer, order }: OpenSession,
 ) -> Checked<Session> {
     if let Some(Pointer { id }) = edit.rows().read(&keys::session_by_nonce(nonce))? {
         return Ok(edit.rows().read_linked(&keys::sessions().number(id))?);
     }
+    drainer.iter().try_for_each(promises::check_drainer)?;
     let mut session = Session {
         id: edit.index,
         nonce,
@@ -41,6 +43,9 @@ pub fn open(
             .ok_or_else(used_up)?;
     }
     grant(edit, &mut session, Grant { inodes: !shift, stripes: true })?;
+    if let Some(drainer) = drainer {
+        promises::enrol(edit, &mut session, drainer, order)?;
+    }
     edit.header.generation = edit.header.generation.max(session.generation);
     edit.writer.put(&keys::session_by_nonce(nonce), &Pointer { id: session.id })?;
     edit.writer.put(&keys::sessions().number(session.id), &session)?;
@@ -70,6 +75,16 @@ pub fn grant(edit: &mut Edit, session: &mut Session, grant: Grant) -> Checked<()
     Ok(())
 }
 
+/// An id for an inode that no session makes.
+pub fn take_own_inode(header: &mut FilesystemHeader) -> u64 {
+    if header.next_own_inode.is_multiple_of(INODE_RANGE) {
+        header.next_own_inode = header.next_inode;
+        header.next_inode += INODE_RANGE;
+    }
+    header.next_own_inode += 1;
+    header.next_own_inode - 1
+}
+
 /// Takes the client's word on what it will never send again.
 pub fn advance(
     edit: &mut Edit,
@@ -97,7 +112,8 @@ pub fn end(edit: &mut Edit, mut session: Session) -> Result<()> {
     }
     edit.writer.delete_all(&keys::replies(session.id).all())?;
     edit.writer.delete(&keys::session_by_nonce(session.nonce))?;
-    edit.writer.delete(&keys::sessions().number(session.id))
+    edit.writer.delete(&keys::sessions().number(session.id))?;
+    session.member.map_or(Ok(()), |member| promises::drop_if_idle(edit, member.drainer))
 }
 
 /// The log may have lost its end, with the sessions and ids that were handed out there. So every
@@ -112,6 +128,7 @@ pub fn start_afresh(edit: &mut Edit, lost_node: u64) -> Result<()> {
         end(edit, session)?;
     }
     edit.header.next_inode += u64::from(SKIPPED_RANGES) * INODE_RANGE;
+    edit.header.next_own_inode = 0;
     edit.header.next_stripe += u64::from(SKIPPED_RANGES) * STRIPE_RANGE;
     edit.header.generation = edit.header.generation.saturating_add(SKIPPED_RANGES);
     Ok(())

@@ -9,20 +9,35 @@ use sluicefs_proto::message::{
 use sluicefs_raft::{Result, Rows};
 
 use super::edit::Edit;
+use super::order::promises;
 use super::{keys, sessions, sets};
 use crate::refusal::{Checked, require};
 use crate::table::{Table, Writer};
 
-/// Also strikes out the shards on retired devices, which a commit that was slow may name.
-pub fn admit(edit: &Edit, stripe: &mut Stripe) -> Checked<()> {
-    let rows = edit.rows();
+fn check_new(edit: &Edit, id: u64) -> Checked<()> {
     for table in [keys::stripes(), keys::dead_stripes()] {
-        require(rows.read(&table.number(stripe.id))?.is_none(), Code::Fenced)?;
+        require(edit.rows().read(&table.number(id))?.is_none(), Code::Fenced)?;
     }
-    let protection = stripe.protection.unwrap_or_default();
+    Ok(())
+}
+
+pub fn admit(edit: &Edit, stripe: &mut Stripe) -> Checked<()> {
+    check_new(edit, stripe.id)?;
+    check_stored(edit, stripe)
+}
+
+pub fn admit_promised(edit: &Edit, stripe: &Stripe) -> Checked<()> {
+    check_new(edit, stripe.id)?;
+    require(stripe.is_sound(), Code::Invalid)
+}
+
+/// Also strikes out the shards on retired devices, which a commit that was slow may name.
+pub fn check_stored(edit: &Edit, stripe: &mut Stripe) -> Checked<()> {
+    let (rows, protection) = (edit.rows(), stripe.protection.unwrap_or_default());
     let is_enough =
         |chunk: &Chunk| chunk.stored_on.count_ones() >= protection.minimum_shards(chunk.form());
-    let is_whole = stripe.is_sound() && stripe.chunks.iter().all(is_enough);
+    let is_whole =
+        stripe.is_sound() && !stripe.is_promised() && stripe.chunks.iter().all(is_enough);
     require(is_whole && stripe.protection == edit.header.protection, Code::Invalid)?;
     for set in tallies(stripe).into_keys() {
         let retired = sets::retired_places(rows, set)?;
@@ -46,7 +61,7 @@ pub fn is_unsettled_on(stripe: &Stripe, set: u32) -> bool {
 }
 
 /// Replaces a live stripe's record, and what its sets and their indexes say of it.
-fn replace(writer: &mut Writer, old: Option<&Stripe>, new: Option<&Stripe>) -> Result<()> {
+pub fn replace(writer: &mut Writer, old: Option<&Stripe>, new: Option<&Stripe>) -> Result<()> {
     let [before, after] = [old, new].map(|stripe| stripe.map(tallies).unwrap_or_default());
     let id = old.or(new).expect("one is given").id;
     for &set in before.keys().chain(after.keys().filter(|set| !before.contains_key(set))) {
@@ -89,13 +104,17 @@ pub fn add(edit: &mut Edit, stripe: &Stripe) -> Result<()> {
 }
 
 /// Returns whether it has died.
-pub fn bury_if_unreferenced(writer: &mut Writer, id: u64) -> Result<bool> {
+pub fn bury_if_unreferenced(edit: &mut Edit, id: u64) -> Result<bool> {
+    let writer = &mut edit.writer;
     if writer.rows().any(&keys::references(id).all())? {
         return Ok(false);
     }
     let stripe = writer.rows().read_linked(&keys::stripes().number(id))?;
     replace(writer, Some(&stripe), None)?;
     writer.put(&keys::dead_stripes().number(id), &stripe)?;
+    if stripe.is_promised() {
+        promises::remove(edit, &stripe)?;
+    }
     Ok(true)
 }
 
@@ -123,7 +142,7 @@ pub fn relocate(edit: &mut Edit, op: &Relocate) -> Checked<()> {
 }
 
 /// Whether committed state proves that a shard on `device` can never be live. That no record names
-/// it is no proof, since a commit may be on its way, or the relocation of a shift from
+/// it is no proof, since a commit or a delivery may be on its way, or the relocation of a shift from
 /// `oldest_shift` on.
 pub fn is_garbage(
     rows: &dyn Rows,
@@ -135,7 +154,9 @@ pub fn is_garbage(
     let Some(stripe) = rows.read(&keys::stripes().number(shard.stripe))? else {
         return sessions::is_fenced(rows, header, shard.stripe);
     };
-    let Some(chunk) = stripe.chunks.get(shard.chunk as usize) else { return Ok(true) };
+    let Some(chunk) = stripe.chunks.get(shard.chunk as usize) else {
+        return Ok(!stripe.is_promised());
+    };
     let state = rows.read_linked(&keys::sets().number(chunk.set.into()))?;
     let is_it =
         |(place, holder)| holder == device && u32::from(chunk.slice_at(place)) == shard.slice;

@@ -11,7 +11,7 @@ use sluicefs_proto::shard::MAX_LIST_ENTRIES;
 use sluicefs_raft::{Result, Rows};
 
 use super::edit::Edit;
-use super::{compaction, keys, orphans, sessions, stripes};
+use super::{compaction, expiries, keys, orphans, sessions, stripes};
 use crate::refusal::{Checked, require};
 use crate::table::Table;
 
@@ -32,6 +32,7 @@ pub fn apply(edit: &mut Edit, upkeep: Upkeep) -> Result<()> {
     if let Some(mark) = upkeep.scrubbed {
         edit.writer.put(&keys::scrub_mark(mark.device), &mark)?;
     }
+    upkeep.void_expiries.iter().try_for_each(|seen| expiries::void(edit, seen))?;
     if upkeep.reap { orphans::reap(edit) } else { Ok(()) }
 }
 

@@ -82,6 +82,10 @@ impl Ledger {
         }
     }
 
+    pub fn enter_tree(&mut self, inode: &Inode) {
+        *self.directories.entry(inode.parent).or_default() += Delta::of(inode);
+    }
+
     pub fn leave_tree(&mut self, inode: &Inode) {
         *self.directories.entry(inode.parent).or_default() += -Delta::of(inode);
     }

@@ -6,7 +6,6 @@
 use std::collections::BTreeMap;
 
 use sluicefs_proto::limits::{MAX_RESERVED_BYTES, MAX_WRITE_LEASES};
-use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::{
     Caller, Code, Failure, FilesystemHeader, Inode, ReturnWriteLeases, Session, WriteLease, mode,
 };
@@ -29,7 +28,7 @@ fn all(rows: &dyn Rows, header: &FilesystemHeader) -> Result<Vec<WriteLease>> {
 }
 
 fn replace(edit: &mut Edit, old: WriteLease, new: WriteLease) -> Result<()> {
-    let is_stored = |lease: WriteLease| lease.session != 0 || lease.lost;
+    let is_stored = |lease: WriteLease| lease.session != 0 || lease.lost || lease.cancelled;
     edit.header.write_leases += u64::from(is_stored(new));
     edit.header.write_leases -= u64::from(is_stored(old));
     let key = keys::write_leases().number(new.directory);
@@ -75,15 +74,6 @@ pub fn in_the_way(
     Ok(found)
 }
 
-/// The leader holds such an operation back, but it may not have seen the lease yet.
-pub fn check_clear(edit: &Edit, session: &Session, kind: &Kind) -> Checked<()> {
-    if edit.header.write_leases == u64::from(session.write_leases) {
-        return Ok(());
-    }
-    let reach = Reach::of(edit.rows(), kind)?;
-    require(in_the_way(edit.rows(), &edit.header, session.id, &reach)?.is_empty(), Code::Recalling)
-}
-
 /// Returns the session's reserve.
 pub fn take(
     edit: &mut Edit,
@@ -125,7 +115,7 @@ pub fn give_back(edit: &mut Edit, session: &mut Session, op: &ReturnWriteLeases)
         let old = read(edit.rows(), &edit.header, directory)?;
         if old.session == session.id {
             session.write_leases -= 1;
-            replace(edit, old, WriteLease { directory, session: 0, lost: old.lost || op.lost })?;
+            replace(edit, old, WriteLease { session: 0, lost: old.lost || op.lost, ..old })?;
         }
     }
     if session.write_leases == 0 {
@@ -149,10 +139,17 @@ pub fn lose_all(edit: &mut Edit, session: &mut Session) -> Result<()> {
 pub fn forget(edit: &mut Edit, directory: u64) -> Result<()> {
     let old = read(edit.rows(), &edit.header, directory)?;
     edit.ended_write_leases += u32::from(old.session != 0);
-    if old.session != 0 || old.lost {
+    if old.session != 0 || old.lost || old.cancelled {
         replace(edit, old, WriteLease { directory, ..WriteLease::default() })?;
     }
     Ok(())
+}
+
+/// For a directory in which a turn has been undone.
+pub fn mark_cancelled(edit: &mut Edit, directory: u64) -> Result<()> {
+    let old = read(edit.rows(), &edit.header, directory)?;
+    let has_name = edit.rows().read(&keys::inode(directory))?.is_some_and(|it| it.links > 0);
+    if has_name { replace(edit, old, WriteLease { cancelled: true, ..old }) } else { Ok(()) }
 }
 
 /// Refuses a rename in a directory, or of a tree, where files may have been lost. It does so once,
@@ -160,17 +157,21 @@ pub fn forget(edit: &mut Edit, directory: u64) -> Result<()> {
 pub fn report_losses(edit: &mut Edit, parents: [u64; 2], moved: &[&Inode]) -> Checked<()> {
     let mut lost = BTreeMap::new();
     for parent in parents {
-        lost.insert(parent, read(edit.rows(), &edit.header, parent)?);
+        let lease = read(edit.rows(), &edit.header, parent)?;
+        lost.extend(lease.lost.then_some((parent, lease)));
     }
     for tree in moved.iter().filter(|inode| inode.is_directory()) {
         for lease in all(edit.rows(), &edit.header)? {
-            if lease.lost && access::is_within(edit.rows(), lease.directory, tree.id)? {
+            if (lease.lost || lease.cancelled)
+                && access::is_within(edit.rows(), lease.directory, tree.id)?
+            {
                 lost.insert(lease.directory, lease);
             }
         }
     }
-    lost.retain(|_, lease| lease.lost);
-    lost.values().try_for_each(|&old| replace(edit, old, WriteLease { lost: false, ..old }))?;
+    for &old in lost.values() {
+        replace(edit, old, WriteLease { lost: false, cancelled: false, ..old })?;
+    }
     let detail = "a client may have lost files that it had just made in that folder; check them, \
                   and rename it again";
     if lost.is_empty() { Ok(()) } else { Err(Failure::new(Code::Lost, detail).into()) }

@@ -25,7 +25,7 @@ use futures::future::OptionFuture;
 use parking_lot::Mutex;
 use sluicefs_client::{
     Allocate, Error, File, Filesystem, InodeId, Lock, MountIdentity, NewMode, Rename,
-    SetAttributes, SetXattr, Sought,
+    SetAttributes, SetXattr, Sought, channel,
 };
 
 use self::changes::{done, stat};
@@ -102,6 +102,17 @@ impl Operations {
             Ok(file) => self.dispatcher.run(request, call(file), answer),
             Err(errno) => answer(Err(errno)),
         }
+    }
+
+    fn serve_host(&self, request: &Request, node: INodeNo, data: &[u8], reply: ReplyIoctl) {
+        let Some(asked) = channel::decode_request(data) else { return reply.error(Errno::EINVAL) };
+        let (fs, caller) = (self.filesystem.clone(), Process::of(request).with_groups());
+        let call =
+            async move { Ok(channel::encode_response(fs.serve(&caller, id(node), asked).await)) };
+        self.dispatcher.run(request, call, |result| match result {
+            Ok(answer) => reply.ioctl(0, &answer),
+            Err(errno) => reply.error(errno),
+        });
     }
 
     fn change_xattr(&self, request: &Request, op: SetXattr, reply: ReplyEmpty) {
@@ -613,17 +624,18 @@ impl fuser::Filesystem for Operations {
 
     fn ioctl(
         &self,
-        _: &Request,
-        _: INodeNo,
+        request: &Request,
+        node: INodeNo,
         _: FileHandle,
         _: IoctlFlags,
         command: u32,
-        _: &[u8],
+        data: &[u8],
         _: u32,
         reply: ReplyIoctl,
     ) {
         match command {
             MountIdentity::IOCTL => reply.ioctl(0, &self.identity),
+            channel::IOCTL => self.serve_host(request, node, data, reply),
             _ => reply.error(Errno::ENOTTY),
         }
     }

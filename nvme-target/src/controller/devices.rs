@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64};
 
 use sluicefs_proto::id::DeviceId;
+use sluicefs_proto::message::Traffic;
 use sluicefs_proto::nvme::NamespaceList;
 
 use crate::DeviceUsage;
@@ -23,6 +24,8 @@ pub(crate) struct Gauge {
     capacity_bytes: u64,
     used_bytes: AtomicU64,
     shards: AtomicU64,
+    /// The fields of a `Traffic`, in order.
+    traffic: [AtomicU64; 4],
     failed: AtomicBool,
     removed: AtomicBool,
     /// Only a node's ticket can take `used_bytes` past this.
@@ -57,6 +60,7 @@ impl Devices {
             capacity_bytes: usage.capacity_bytes,
             used_bytes: usage.used_bytes.into(),
             shards: usage.shards.into(),
+            traffic: Default::default(),
             failed: usage.failed.into(),
             removed: false.into(),
             client_limit_bytes: u64::MAX.into(),
@@ -93,6 +97,10 @@ impl Gauge {
     pub fn publish(&self, usage: DeviceUsage) {
         self.used_bytes.store(usage.used_bytes, Relaxed);
         self.shards.store(usage.shards, Relaxed);
+        let Traffic { gets, read_bytes, get_ns, written_bytes } = usage.traffic;
+        for (gauge, count) in self.traffic.iter().zip([gets, read_bytes, get_ns, written_bytes]) {
+            gauge.store(count, Relaxed);
+        }
         if usage.failed {
             self.mark_failed();
         }
@@ -120,7 +128,10 @@ impl Gauge {
     }
 
     pub fn read(&self) -> DeviceUsage {
+        let [gets, read_bytes, get_ns, written_bytes] =
+            self.traffic.each_ref().map(|it| it.load(Relaxed));
         DeviceUsage {
+            traffic: Traffic { gets, read_bytes, get_ns, written_bytes },
             id: self.id,
             capacity_bytes: self.capacity_bytes,
             used_bytes: self.used_bytes.load(Relaxed),

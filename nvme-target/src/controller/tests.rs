@@ -19,9 +19,17 @@ fn catalog() -> Arc<Catalog> {
     let catalog = Catalog::new(TicketKey::derive(b"key"), 5 * SECOND, vec![]);
     for id in [71, 72].map(DeviceId) {
         let (capacity_bytes, used_bytes) = (40 << 12, 3 << 12);
-        catalog
-            .devices
-            .prepare(DeviceUsage { id, capacity_bytes, used_bytes, shards: 1, failed: false }, 0);
+        catalog.devices.prepare(
+            DeviceUsage {
+                id,
+                capacity_bytes,
+                used_bytes,
+                shards: 1,
+                failed: false,
+                traffic: Default::default(),
+            },
+            0,
+        );
         catalog.devices.reveal();
     }
     catalog.open_volumes();

@@ -424,6 +424,7 @@ impl Reactor {
         let mut worked = false;
         while let Some(store) = &mut self.devices[index].store {
             let job = store.poll();
+            store.time_reads();
             self.catalog
                 .devices
                 .get(index.try_into().expect("devices are few"))

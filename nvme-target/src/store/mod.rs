@@ -23,9 +23,11 @@ mod superblock;
 use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::time::Instant;
 
 use sluicefs_fabric::{Buffer, BufferPool};
 use sluicefs_proto::id::{DeviceId, Generation};
+use sluicefs_proto::message::Traffic;
 use sluicefs_proto::nvme::{LIST_BYTES, ShardCommand, encode_entries};
 use sluicefs_proto::shard::{MAX_LIST_ENTRIES, ShardEntry, ShardError, ShardId};
 
@@ -58,6 +60,8 @@ pub struct DeviceUsage {
     pub shards: u64,
     /// Whether it has failed, and so serves only gets.
     pub failed: bool,
+    /// Its gets and puts since the target started. A get's time is that of the device alone.
+    pub traffic: Traffic,
 }
 
 pub(crate) struct Store {
@@ -78,6 +82,10 @@ pub(crate) struct Store {
     uncommitted: VecDeque<(CommitNumber, Job)>,
     ready: VecDeque<Job>,
     listing: Vec<ShardEntry>,
+    traffic: Traffic,
+    /// How many reads the lanes have, and since when they have had so many.
+    reading: u64,
+    timed: Option<(u64, Instant)>,
 }
 
 #[derive(Default)]
@@ -111,6 +119,9 @@ impl Store {
             uncommitted: VecDeque::new(),
             ready: VecDeque::new(),
             listing: Vec::with_capacity(MAX_LIST_ENTRIES),
+            traffic: Traffic::default(),
+            reading: 0,
+            timed: None,
         }
     }
 
@@ -125,6 +136,19 @@ impl Store {
             used_bytes: capacity.min(blocks - self.allocator.free_blocks()) * BLOCK_BYTES as u64,
             shards: self.index.shards(),
             failed: self.failed,
+            traffic: self.traffic,
+        }
+    }
+
+    /// Adds up the time that reads take. Call it whenever jobs have come or gone.
+    pub fn time_reads(&mut self) {
+        if self.timed.map_or(0, |(reading, _)| reading) != self.reading {
+            let now = Instant::now();
+            if let Some((reading, since)) = self.timed.replace((self.reading, now)) {
+                let each_ns = u64::try_from((now - since).as_nanos()).unwrap_or(0);
+                self.traffic.get_ns =
+                    self.traffic.get_ns.wrapping_add(reading.wrapping_mul(each_ns));
+            }
         }
     }
 
@@ -237,6 +261,8 @@ impl Store {
                 self.confirm(job, generation, comparison);
             }
             (Step::Begin, ShardCommand::Get { offset, length, .. }) => {
+                self.traffic.gets += 1;
+                self.traffic.read_bytes += u64::from(length);
                 self.begin_get(job, offset + length);
             }
             (Step::Begin | Step::Flush, _) if self.failed => {
@@ -250,6 +276,7 @@ impl Store {
                 );
             }
             (Step::Begin, ShardCommand::Put { generation, data_bytes, .. }) => {
+                self.traffic.written_bytes += u64::from(data_bytes);
                 self.begin_put(job, generation, data_bytes);
             }
             (Step::Begin, ShardCommand::Delete { generation, .. }) => self.delete(job, generation),
@@ -399,6 +426,7 @@ impl Store {
 
     fn pin(&mut self, mut job: Job, shard: Shard, step: Step) {
         self.pins.entry(shard.extents.first_block()).or_default().readers += 1;
+        self.reading += 1;
         job.shard = Some(shard);
         self.ready.push_back(job.then(step));
     }
@@ -406,6 +434,7 @@ impl Store {
     fn unpin(&mut self, extents: &Extents) {
         let pin = self.pins.get_mut(&extents.first_block()).expect("the shard is pinned");
         pin.readers -= 1;
+        self.reading -= 1;
         if pin.readers == 0 && self.pins.remove(&extents.first_block()).is_some_and(|p| p.deleted) {
             self.allocator.free(extents);
         }

@@ -17,6 +17,7 @@ use sluicefs_proto::message::Code;
 use super::source::{Item, Kind, split, without_final_slashes};
 use crate::location::{Location, Remote, Remotes};
 
+pub const DRAFT_PREFIX: &str = ".sluicefs-cp-";
 /// Until a copy is whole, only its owner may use it.
 const DRAFT_FILE: u32 = 0o600;
 const DRAFT_FOLDER: u32 = 0o700;
@@ -130,7 +131,7 @@ impl Folder {
 
     /// Copies a file or link into this folder. What had its name stays until the copy is whole.
     pub fn put(&self, item: &Item, progress: &dyn Fn(u64)) -> Result<()> {
-        let draft = format!(".sluicefs-cp-{:016x}", getrandom::u64()?);
+        let draft = format!("{DRAFT_PREFIX}{:016x}", getrandom::u64()?);
         match self {
             Self::Local(folder) => {
                 let (draft, path) =

@@ -1,23 +1,21 @@
 //! `sluicefs cp`. It lists the whole source first, so that it knows the total and so that a folder
 //! can be copied into itself. Each file gets its name only once it is whole.
 
-mod destination;
-mod source;
+pub mod destination;
+pub mod source;
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, ensure};
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 
 use self::destination::{Destination, Folder};
 use self::source::{Item, Kind};
 use crate::config;
 use crate::location::{Location, Remotes};
-use crate::text::{notice, printable};
-
-const PROGRESS: &str = "{bytes}/{total_bytes} {wide_bar} {bytes_per_sec}, {eta} left";
+use crate::text::{notice, printable, progress_bar};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,20 +33,34 @@ pub struct Args {
 }
 
 /// The progress of a copy, and the count of what has failed.
-struct Report {
+pub struct Report {
     bar: ProgressBar,
     failures: AtomicUsize,
 }
 
 impl Report {
-    fn fail(&self, error: &anyhow::Error) {
+    pub fn new() -> Self {
+        Self { bar: progress_bar(), failures: AtomicUsize::new(0) }
+    }
+
+    pub fn fail(&self, error: &anyhow::Error) {
         self.failures.fetch_add(1, Ordering::Relaxed);
         self.bar.suspend(|| notice(format_args!("{error:#}")));
     }
 
-    fn check<T>(&self, item: &Item, result: Result<T>) -> Option<T> {
+    pub fn check<T>(&self, item: &Item, result: Result<T>) -> Option<T> {
         let named = result.with_context(|| format!("can't copy {}", printable(&item.path)));
         named.inspect_err(|error| self.fail(error)).ok()
+    }
+
+    pub fn conclude(self, items: usize) -> Result<()> {
+        self.bar.finish_and_clear();
+        match self.failures.into_inner() {
+            0 => Ok(()),
+            // Its own line has said it all.
+            1 if items == 1 => Err(crate::Reported.into()),
+            failures => anyhow::bail!("{failures} files or folders were not copied; the rest were"),
+        }
     }
 }
 
@@ -58,9 +70,7 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     let Destination { folder, name } = Destination::find(&mut remotes, &target)?;
     ensure!(name.is_none() || args.sources.len() == 1, "{target} is not a folder; make it first");
 
-    let bar = ProgressBar::new(0).with_style(ProgressStyle::with_template(PROGRESS)?);
-    let report = Report { bar, failures: AtomicUsize::new(0) };
-    let mut items = Vec::new();
+    let (report, mut items) = (Report::new(), Vec::new());
     for source in args.sources.iter().cloned().map(Location::from) {
         let listed =
             source::list(&mut remotes, &source, name.as_deref(), &|error| report.fail(&error))?;
@@ -71,19 +81,14 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     if let Some(twice) = files.find(|item| !taken.insert(&item.path)) {
         anyhow::bail!("two sources would both become {}; copy them apart", printable(&twice.path));
     }
-    report.bar.set_length(items.iter().map(|item| item.size).sum());
-    report.bar.reset();
     copy(&items, folder, args.jobs, &report);
-    report.bar.finish_and_clear();
-    match report.failures.into_inner() {
-        0 => Ok(()),
-        // Its own line has said it all.
-        1 if items.len() == 1 => Err(crate::Reported.into()),
-        failures => anyhow::bail!("{failures} files or folders were not copied; the rest were"),
-    }
+    report.conclude(items.len())
 }
 
-fn copy(items: &[Item], top: Folder, jobs: u16, report: &Report) {
+/// Each folder comes before what it holds.
+pub fn copy(items: &[Item], top: Folder, jobs: u16, report: &Report) {
+    report.bar.set_length(items.iter().map(|item| item.size).sum());
+    report.bar.reset();
     let (folder_items, others): (Vec<&Item>, _) =
         items.iter().partition(|item| item.kind == Kind::Folder);
     let mut folders: HashMap<&[u8], Folder> = HashMap::from([(&[][..], top)]);

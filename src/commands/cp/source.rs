@@ -136,7 +136,26 @@ fn list_local(top: &Path, name: &[u8], skip: &dyn Fn(Error)) -> Result<Vec<Item>
     Ok(items)
 }
 
+fn mtime_ns(metadata: &fs::Metadata) -> i64 {
+    metadata.mtime().saturating_mul(NANOSECONDS).saturating_add(metadata.mtime_nsec())
+}
+
 impl Item {
+    /// Makes a local link to a file, by a relative path, stand for that file.
+    pub fn follow_link_to_file(&mut self) {
+        if let (Kind::Link(target), Origin::Local(path)) = (&self.kind, &self.origin)
+            && !target.starts_with(b"/")
+            && let Some(file) = fs::metadata(path).ok().filter(fs::Metadata::is_file)
+            && let Ok(item) = Self::local(path.clone(), self.path.clone(), &file)
+        {
+            *self = item;
+        }
+    }
+
+    pub fn has_size_and_time_of(&self, file: &fs::Metadata) -> bool {
+        file.is_file() && (file.len(), mtime_ns(file)) == (self.size, self.mtime_ns)
+    }
+
     fn local(origin: PathBuf, path: Vec<u8>, metadata: &fs::Metadata) -> Result<Self> {
         let kind = match (metadata.is_dir(), metadata.is_symlink()) {
             (true, _) => Kind::Folder,
@@ -147,10 +166,7 @@ impl Item {
             path,
             kind,
             permissions: metadata.mode() & COPIED_PERMISSIONS,
-            mtime_ns: metadata
-                .mtime()
-                .saturating_mul(NANOSECONDS)
-                .saturating_add(metadata.mtime_nsec()),
+            mtime_ns: mtime_ns(metadata),
             size: if metadata.is_file() { metadata.len() } else { 0 },
             origin: Origin::Local(origin),
         })

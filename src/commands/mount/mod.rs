@@ -1,5 +1,6 @@
 //! `sluicefs mount`: a supervisor that holds the mount, and a server that it replaces when need be.
 
+mod local;
 mod server;
 mod supervisor;
 
@@ -42,6 +43,8 @@ pub struct Args {
     serve: bool,
     #[command(flatten)]
     tether: Tether,
+    #[command(flatten)]
+    local: local::Flags,
 }
 
 pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
@@ -54,6 +57,7 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     let (client, config_path) = (config.client()?, std::path::absolute(config.client_path()?)?);
     sluicefs_mount::check_available()?;
     let path = mount_point(&args.path)?;
+    args.local.check(&client, &path)?;
     let log = args.log.as_deref().or(args.detached.then_some(Path::new("/dev/null")));
     let open = |path: &Path| {
         let file = File::options().append(true).create(true).open(path);
@@ -69,8 +73,9 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
         config_path.display()
     );
     let (program, cluster) = (program()?, client.connect_briefly()?);
-    block_on(cluster.find_filesystem(&args.filesystem))?;
+    let record = block_on(cluster.describe_filesystem(&args.filesystem))?;
     drop(cluster);
+    let (claim, local_flags) = args.local.settle(&client, record.nonce)?;
 
     let signals = Signals::new(STOP_SIGNALS.into_iter().chain([SIGUSR2]))?;
     if args.detached {
@@ -81,6 +86,7 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     let mut arguments =
         vec!["mount".into(), "--serve".into(), "--config".into(), config_path.into_os_string()];
     arguments.extend(args.read_only.then(|| "--read-only".into()));
+    arguments.extend(local_flags);
     arguments.extend(["--".into(), args.filesystem.clone().into(), path.clone().into()]);
     let connection =
         Connection::new(&args.filesystem, &path, args.read_only, getrandom::u64()?.max(1))?;
@@ -98,8 +104,8 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
         }
         Ok(())
     };
-    let patience = client.options().timeout;
-    Supervisor { connection, path: &path, program, arguments, log: log.as_ref(), patience }
+    let (patience, drains) = (client.options().timeout, claim.is_some());
+    Supervisor { connection, path: &path, program, arguments, log: log.as_ref(), patience, drains }
         .run(signals, announce)
 }
 

@@ -53,11 +53,12 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     let client = config.client()?;
     let identity = MountIdentity::new(&args.filesystem, &client, config.client_path()?.into());
     let cluster = block_on(client.connect())?;
+    let local = args.local.local(block_on(cluster.describe_filesystem(&args.filesystem))?.nonce)?;
     supervisor.write_all(&[READY])?;
     if hear(&mut supervisor) != Some(TAKE_OVER) {
         return Ok(());
     }
-    let server = successor.take_over(&cluster, &identity, args.read_only)?;
+    let server = successor.take_over(&cluster, &identity, args.read_only, local)?;
 
     let mut signals = Signals::new(STOP_SIGNALS.into_iter().chain([SIGUSR2]))?;
     let (tenure, (ends, end)) = (server.tenure(), mpsc::channel());
@@ -80,9 +81,9 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     match event {
         Event::Told(Some(HAND_OVER)) => tenure.hand_over(),
         Event::Signalled if is_supervised => tenure.hand_over(),
-        Event::Signalled | Event::Told(_) => tenure.leave(),
+        Event::Signalled | Event::Told(_) => tenure.leave()?,
         Event::Unmounted(served) => {
-            tenure.leave();
+            tenure.leave()?;
             served?;
         }
     }

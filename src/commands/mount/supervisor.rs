@@ -30,6 +30,8 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(13);
 /// A request that crashes every server would otherwise come back for ever.
 const MAX_QUICK_CRASHES: u32 = 5;
 const QUICK: Duration = Duration::from_secs(10);
+const UNDRAINED: &str =
+    "not all has drained; mount it again with the same --cache-dir and --write-back";
 /// This program, even if its file has been replaced by one that doesn't work.
 const OWN_PROGRAM: &str = "/proc/self/exe";
 
@@ -42,6 +44,8 @@ pub struct Supervisor<'a> {
     pub log: Option<&'a File>,
     /// How long calls may wait for one.
     pub patience: Duration,
+    /// It writes back, so its last server may need any time to end.
+    pub drains: bool,
 }
 
 enum Event {
@@ -71,6 +75,16 @@ impl Server {
         // If it has died, that is seen soon.
         _ = self.socket.write_all(&[message]);
     }
+
+    /// For one that has ended.
+    fn check_drained(&mut self) -> Result<()> {
+        let deadline = Instant::now() + WATCH_INTERVAL * 4;
+        while matches!(self.process.try_wait(), Ok(None)) && Instant::now() < deadline {
+            thread::sleep(WATCH_INTERVAL / 50);
+        }
+        ensure!(self.process.try_wait()?.is_some_and(|status| status.success()), UNDRAINED);
+        Ok(())
+    }
 }
 
 /// A thread that was telling the kernel to drop a page may outlive the others, since it waits for a
@@ -94,8 +108,11 @@ impl Supervisor<'_> {
         let supervised = self.supervise(&mut servers, (&events, &received), announce);
         let detached =
             if self.connection.has_ended() { Ok(()) } else { sluicefs_mount::detach(self.path) };
+        let drained = if self.drains { servers.wait_for_drain(&received) } else { Ok(()) };
         servers.stop();
-        supervised.and(detached.with_context(|| format!("can't unmount {}", self.path.display())))
+        supervised
+            .and(detached.with_context(|| format!("can't unmount {}", self.path.display())))
+            .and(drained)
     }
 
     fn supervise(
@@ -146,7 +163,9 @@ impl Supervisor<'_> {
                 servers.next.take_if(|server| has_ended(&mut server.process)),
             );
             if self.connection.has_ended() && servers.current.is_none() {
-                return Ok(());
+                return current
+                    .filter(|_| self.drains)
+                    .map_or(Ok(()), |mut last| last.check_drained());
             }
             ensure!(announce.is_none() || current.is_none() && next.is_none(), crate::Reported);
             if let Some(next) = next {
@@ -240,6 +259,19 @@ impl Supervisor<'_> {
 }
 
 impl Servers {
+    /// Another signal ends the wait, and the server.
+    fn wait_for_drain(&mut self, events: &mpsc::Receiver<Event>) -> Result<()> {
+        let Some(server) = &mut self.current else { return Ok(()) };
+        server.tell(STOP);
+        while !has_ended(&mut server.process) {
+            if matches!(events.recv_timeout(WATCH_INTERVAL / 10), Ok(Event::Signal(signal)) if signal != SIGUSR2)
+            {
+                _ = server.process.kill();
+            }
+        }
+        server.check_drained()
+    }
+
     fn stop(self) {
         let mut running: Vec<Server> = self.current.into_iter().chain(self.next).collect();
         running.iter_mut().for_each(|server| server.tell(STOP));

@@ -166,13 +166,13 @@ impl Devices {
         let served = self.served.lock();
         let describe = |usage: DeviceUsage| {
             let (served, id) = (served.get(&usage.id)?, usage.id.0);
-            let DeviceUsage { capacity_bytes, used_bytes, failed, .. } = usage;
+            let DeviceUsage { capacity_bytes, used_bytes, failed, traffic, .. } = usage;
             let drive = served.monitor.as_ref().map(|monitor| drive_report(monitor.report()));
             let free_bytes = served.limit_bytes.saturating_sub(used_bytes);
             let path = served.name.to_string_lossy().into_owned();
             Some((
                 Device { id, capacity_bytes, path, ..Device::default() },
-                DeviceLoad { id, used_bytes, failed, drive, free_bytes },
+                DeviceLoad { id, used_bytes, failed, drive, free_bytes, traffic: Some(traffic) },
             ))
         };
         target.usage().into_iter().filter_map(describe).unzip()

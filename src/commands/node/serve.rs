@@ -111,7 +111,11 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
         (Arc::downgrade(&target), Arc::clone(&devices), metadata.fullness());
     let report = move || {
         let (devices, loads) = listed.report(&hold(&reported));
-        let vitals = Some(NodeVitals { metadata_full: is_full(), ..NodeVitals::default() });
+        let vitals = Some(NodeVitals {
+            metadata_full: is_full(),
+            cpu_ns: process::cpu_ns(),
+            ..NodeVitals::default()
+        });
         NodeReport { node: Some(Node { devices, ..node.clone() }), loads, vitals, led: Vec::new() }
     };
     let clock = Arc::clone(&cluster.environment().clock);

@@ -63,6 +63,9 @@ pub struct DeviceRow {
     pub used_bytes: u64,
     /// What clients may yet put there.
     pub free_bytes: u64,
+    /// File data since its node started.
+    pub read_bytes: u64,
+    pub written_bytes: u64,
     /// Its node is up, and can't use it or find it.
     pub failed: bool,
     pub draining: bool,
@@ -79,6 +82,8 @@ pub struct FilesystemRow {
     pub leader: Option<u64>,
     pub bytes: Option<u64>,
     pub files: Option<u64>,
+    /// The part of `bytes` that is only on hosts that write back.
+    pub undrained_bytes: Option<u64>,
     pub voters: Vec<u64>,
     pub degraded_chunks: Option<u64>,
     pub unreadable_chunks: Option<u64>,
@@ -132,6 +137,8 @@ fn node_row(status: &NodeStatus) -> NodeRow {
             capacity_bytes: device.capacity_bytes,
             used_bytes: load.used_bytes,
             free_bytes: load.free_bytes,
+            read_bytes: load.traffic.unwrap_or_default().read_bytes,
+            written_bytes: load.traffic.unwrap_or_default().written_bytes,
             failed,
             draining: [node.duty(), device.duty()].contains(&Duty::Draining),
             drive: load.drive.map(DriveRow::from),
@@ -176,6 +183,7 @@ pub fn filesystem_rows(cluster: &Cluster, described: &message::Cluster) -> Vec<F
             leader: summary.as_ref().map(|summary| summary.leader),
             bytes: usage.map(|usage| usage.bytes),
             files: usage.map(|usage| usage.files),
+            undrained_bytes: summary.as_ref().map(|summary| summary.promised_bytes),
             voters: voters.clone(),
             degraded_chunks: safety.map(|it| it.degraded_chunks),
             unreadable_chunks: safety.map(|it| it.unreadable_chunks),

@@ -27,6 +27,10 @@ pub fn print(status: &Status) -> io::Result<()> {
             size(status.nodes.iter().map(|node| node.repaired_bytes).sum()),
         )?;
     }
+    let undrained_bytes: u64 = status.filesystems.iter().filter_map(|it| it.undrained_bytes).sum();
+    if undrained_bytes > 0 {
+        writeln!(out, "write-back: {} is only on the hosts that wrote it", size(undrained_bytes))?;
+    }
     writeln!(out)?;
     let rows =
         status.nodes.iter().flat_map(|node| node.devices.iter().map(move |device| (node, device)));

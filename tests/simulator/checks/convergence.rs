@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sluicefs_client::{Filesystem, Inode, InodeId, Placement, Result};
-use sluicefs_keeper::fsck::{self, Depth};
+use sluicefs_keeper::fsck::{self, Depth, Fault};
 use sluicefs_proto::id::{GroupId, StripeId};
 use sluicefs_proto::limits::SESSION_TERM;
 use sluicefs_proto::message::{FileMap, GetMap, Usage, query};
@@ -33,6 +33,8 @@ pub async fn check(world: &Arc<World>) {
     // Let the last stragglers land.
     let quiet = world.faults_ended().unwrap_or_default() + Duration::from_millis(MAX_LATENESS_MS);
     world.sleep(quiet.saturating_sub(world.now())).await;
+    let is_drained = || (0..2).all(|side| world.originals(side) == 0);
+    world.wait_for("the originals to go", HEAL_WITHIN, is_drained).await;
     check_protection(world).await;
     check_replicas(world).await;
 
@@ -47,7 +49,11 @@ pub async fn check(world: &Arc<World>) {
         assert!(world.now() < deadline, "{fault}");
         world.sleep(SCRUB_INTERVAL / 4).await;
     }
-    let found = |path: &[u8], fault| panic!("fsck finds {fault:?} in {}", path.escape_ascii());
+    let found = |path: &[u8], fault| {
+        let path = String::from_utf8_lossy(path);
+        let is_leftover = matches!(fault, Fault::Undrained(_)) && path.contains(".recovered-");
+        assert!(is_leftover && world.settings.loses_hosts, "fsck finds {fault:?} in {path}");
+    };
     fsck::check(&world.observer(), FILESYSTEM, Depth::Quick, found).await.unwrap();
     let delete = |fs| async move { delete(&fs, walk(fs.clone()).await?).await };
     while world.either_client().await.call("delete everything", delete).await.is_none() {}
@@ -57,11 +63,11 @@ pub async fn check(world: &Arc<World>) {
         let summary = observer.summarize(FILESYSTEM_GROUP).await.unwrap();
         assert_eq!(summary.usage, Some(Usage::default()), "an empty filesystem has a usage");
         let chunks: u64 = summary.sets.iter().map(|set| set.chunks()).sum();
-        let left = (world.shard_count(), chunks, summary.freeing);
-        if left == (0, 0, false) {
+        let left = (world.shard_count(), chunks, summary.promised_bytes, summary.freeing);
+        if left == (0, 0, 0, false) {
             break;
         }
-        assert!(world.now() < deadline, "shards, chunks and garbage are left: {left:?}");
+        assert!(world.now() < deadline, "shards, chunks, promises and garbage are left: {left:?}");
         world.sleep(POLL_INTERVAL).await;
     }
     check_replicas(world).await;

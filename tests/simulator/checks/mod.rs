@@ -12,6 +12,7 @@ mod names;
 mod open_files;
 mod progress;
 mod shared_file;
+pub mod write_back;
 
 use std::sync::Arc;
 
@@ -31,6 +32,8 @@ const NEW_FILE: OpenOptions = OpenOptions { exclusive: true, ..OpenOptions::UPDA
 pub async fn run_all(world: Arc<World>) {
     let checks = if world.settings.is_bulk() {
         vec![bulk::check(world.clone()).boxed(), bulk::check(world.clone()).boxed()]
+    } else if world.settings.loses_hosts {
+        vec![write_back::check(world.clone()).boxed()]
     } else {
         vec![
             durability::check(world.clone()).boxed(),

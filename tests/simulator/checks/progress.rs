@@ -10,7 +10,7 @@ use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::{Code, RenewSession, Renewal};
 use sluicefs_proto::shard::ShardError;
 
-use crate::world::{Client, Event, FILESYSTEM_GROUP, World};
+use crate::world::{Client, DRAIN_GRACE, Event, FILESYSTEM_GROUP, World};
 
 /// From the end of the faults to the end of every check's last round. It leaves room for a write
 /// to full devices, which waits until a dead client's session has let go of its space.
@@ -73,7 +73,24 @@ impl Client {
         let hindered_for_half = |limit: Duration| {
             world.hindered(self.side, self.picked.saturating_sub(limit * 2)) >= limit / 2
         };
+        let either_hindered =
+            |since, least| (0..2).any(|side| world.hindered(side, since) >= least);
         match error {
+            _ if matches!(error, Error::DrainCancelled { .. })
+                || error.code() == Some(Code::Lost) =>
+            {
+                world.settings.loses_hosts
+                    && (world.counted(Event::HostDestroyed) > 0
+                        || either_hindered(Duration::ZERO, DRAIN_GRACE / 2))
+            }
+            // It may have had to wait for the other's drain, or for room for that.
+            Error::NoAnswer { .. } | Error::Refused(_)
+                if world.settings.writes_back && error.to_string().contains("to drain") =>
+            {
+                let timeout = world.settings.timeout;
+                either_hindered(self.picked.saturating_sub(timeout * 2), timeout / 2)
+                    || world.nodes.iter().any(|node| node.target.lock().last_full.is_some())
+            }
             // A write lease whose holder has died is in the way for a session's term.
             Error::NoAnswer { waited, cause }
                 if world.settings.is_bulk() && cause.contains("lease") =>
@@ -115,7 +132,8 @@ impl Client {
 
     /// Asks the group, since the client may not know yet.
     pub async fn has_lost_its_session(&self) -> bool {
-        let renew = Ask::RenewSession(RenewSession { session: self.session, want_tickets: false });
+        let renew =
+            Ask::RenewSession(RenewSession { session: self.session, ..RenewSession::default() });
         let renewal = self.world.observer().call::<Renewal>(FILESYSTEM_GROUP, renew).await;
         renewal == Err(Error::SessionLost)
     }

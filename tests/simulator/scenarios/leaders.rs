@@ -28,7 +28,11 @@ fn a_deposed_leader_answers_no_lookup_and_renews_no_session() {
             let lookup = query::Kind::Lookup(Lookup { parent: ROOT.0, name: b"old".into() });
             let asks = [
                 Ask::Query(Query { caller: Some(USER.clone()), kind: Some(lookup), session: 0 }),
-                Ask::RenewSession(RenewSession { session: asker.session, want_tickets: true }),
+                Ask::RenewSession(RenewSession {
+                    session: asker.session,
+                    want_tickets: true,
+                    ..RenewSession::default()
+                }),
             ];
             join_all(asks.map(|ask| asker.link.call(address_of(deposed), FILESYSTEM_GROUP, ask)))
                 .await

@@ -12,6 +12,7 @@ mod orphans;
 mod sessions;
 mod succession;
 mod sweeps;
+mod write_back;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -59,6 +60,8 @@ fn play_with<F>(
             nodes: 3,
             protection: Protection::copies(3),
             loss: Loss::None,
+            writes_back: false,
+            loses_hosts: false,
             capacity_bytes: 1 << 30,
             clock_drift: 0,
             timeout: Duration::from_secs(120),

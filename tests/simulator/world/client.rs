@@ -3,10 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sluicefs_client::{Error, Filesystem, Manner, Options};
+use sluicefs_client::{Error, Filesystem, Local, Manner, Options, WriteBack};
 
 use super::link::Link;
-use super::{FILESYSTEM_NAME, Machine, World};
+use super::originals::LocalDrive;
+use super::{Event, FILESYSTEM_NAME, MAX_RUN, Machine, World};
+
+pub const DRAIN_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Slot {
@@ -55,9 +58,11 @@ impl World {
         });
         let (world, manner) =
             (Arc::clone(self), Manner { leases: true, read_only: false, lineage: 1 + side as u64 });
+        let write_back = self.settings.writes_back.then(|| self.write_back(side));
+        let local = Local { write_back, ..Local::default() };
         self.spawn(link.process, async move {
             loop {
-                match Filesystem::open_with(&cluster, FILESYSTEM_NAME, manner).await {
+                match Filesystem::open_on(&cluster, FILESYSTEM_NAME, manner, local.clone()).await {
                     Ok(fs) => return world.clients[side].lock().fs = Some(fs),
                     Err(Error::NoAnswer { .. } | Error::SessionLost) => {}
                     Err(error) => panic!("client {side} can't open the filesystem: {error}"),
@@ -67,6 +72,31 @@ impl World {
         slot.link = Some(link);
     }
 
+    fn write_back(self: &Arc<Self>, side: usize) -> WriteBack {
+        let drive = self.drives[side].lock().get_or_insert_with(|| LocalDrive::new(self)).clone();
+        WriteBack {
+            drainer: drive.drainer,
+            originals: drive,
+            group: String::new(),
+            host: format!("client {side}"),
+            grace: if self.settings.loses_hosts { DRAIN_GRACE } else { MAX_RUN },
+            limit_bytes: [2 << 20, 400 << 10][side],
+            bytes_per_second: self.settings.drain_rate,
+            cancellation: None,
+        }
+    }
+
+    pub fn originals(&self, side: usize) -> usize {
+        self.drives[side].lock().as_ref().map_or(0, |drive| drive.files.lock().len())
+    }
+
+    /// It starts again as another host, with an empty drive.
+    pub fn destroy_client(&self, side: usize) {
+        self.crash_client(side);
+        self.count(Event::HostDestroyed);
+        *self.drives[side].lock() = None;
+    }
+
     /// Does nothing if it is down.
     pub fn crash_client(&self, side: usize) {
         let slot = std::mem::take(&mut *self.clients[side].lock());
@@ -74,6 +104,7 @@ impl World {
             self.note(format_args!("client {side} crashes"));
             self.executor.kill(link.process);
             link.hold.lock().caught.clear();
+            self.drives[side].lock().iter().for_each(|drive| drive.cut_power());
         }
     }
 

@@ -6,6 +6,7 @@ mod group;
 mod link;
 mod network;
 mod node;
+mod originals;
 mod target;
 mod trace;
 
@@ -20,7 +21,7 @@ use sluicefs_proto::id::{FilesystemId, GroupId};
 use sluicefs_proto::message::{CreateFilesystem, Presence, Protection};
 use sluicefs_proto::ticket::{Ticket, TicketKey};
 
-pub use self::client::Client;
+pub use self::client::{Client, DRAIN_GRACE};
 use self::executor::Executor;
 pub use self::executor::Process;
 use self::link::Link;
@@ -34,7 +35,7 @@ use crate::losses::Loss;
 pub const FILESYSTEM: FilesystemId = FilesystemId(1);
 pub const FILESYSTEM_GROUP: GroupId = GroupId(1);
 pub const GROUPS: [GroupId; 2] = [GroupId::CLUSTER, FILESYSTEM_GROUP];
-const FILESYSTEM_NAME: &str = "default";
+pub const FILESYSTEM_NAME: &str = "default";
 
 /// Makes every call, and owns the root directory.
 pub static USER: Caller = Caller { uid: 1000, gid: 1000, groups: Vec::new(), request: 0 };
@@ -63,6 +64,11 @@ pub struct Settings {
     pub timeout: Duration,
     pub memory_bytes: usize,
     pub chunk_bytes: [usize; 2],
+    /// Both clients write back, in one group.
+    pub writes_back: bool,
+    /// And are destroyed now and then, or given up for lost. Otherwise they are waited for.
+    pub loses_hosts: bool,
+    pub drain_rate: Option<u64>,
 }
 
 impl Settings {
@@ -94,6 +100,9 @@ impl Settings {
             // Only the largest has room to read ahead.
             memory_bytes: rng.choice([64 << 10, 512 << 10, 32 << 20]).unwrap(),
             chunk_bytes: [0, 1].map(|_| rng.choice(chunk_sizes).unwrap()),
+            writes_back: seed % 5 == 3,
+            loses_hosts: seed % 10 == 3,
+            drain_rate: (seed % 10 == 3 && rng.bool()).then_some(100_000),
         }
     }
 }
@@ -105,6 +114,7 @@ pub struct World {
     pub network: Mutex<network::Network>,
     pub faults: Mutex<Faults>,
     clients: [Mutex<client::Slot>; 2],
+    drives: [Mutex<Option<Arc<originals::LocalDrive>>>; 2],
     ticket_key: TicketKey,
     rng: Mutex<fastrand::Rng>,
     history: Mutex<group::History>,
@@ -126,6 +136,7 @@ impl World {
             network: Mutex::default(),
             faults: Mutex::default(),
             clients: Default::default(),
+            drives: Default::default(),
             ticket_key: TicketKey::derive(b"simulated"),
             rng: Mutex::new(rng),
             history: Mutex::default(),

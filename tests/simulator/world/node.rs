@@ -216,7 +216,7 @@ impl World {
             used_bytes: usage.used_bytes,
             free_bytes: self.free_bytes(usage),
             failed: usage.failed,
-            drive: None,
+            ..DeviceLoad::default()
         };
         NodeReport { node: Some(node), loads: vec![load], ..NodeReport::default() }
     }

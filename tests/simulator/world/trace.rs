@@ -59,6 +59,9 @@ events!(
     BulkRemovalVerified,
     LockedRecordVerified,
     HistoryVerified,
+    HostDestroyed,
+    DrainCancelled,
+    DrainedCheckpointVerified,
 );
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -13,6 +13,7 @@ use sluicefs_proto::message::{Chunk, Commit, FileWrites, Inode, Stripe};
 
 use super::chunker::Outgoing;
 use super::queue::Started;
+use crate::drain::{Spooled, Unpromised};
 use crate::error::{Error, Result};
 use crate::file::open_table::OpenInode;
 use crate::filesystem::{Client, only_inode};
@@ -22,10 +23,11 @@ use crate::session::{Reservation, Session};
 /// reader elsewhere can be.
 const OPEN_FOR: Duration = Duration::from_secs(1);
 
-/// A stripe whose shards are on the devices.
+/// A stripe whose shards are on the devices or, with write-back, whose original is on this host.
 pub struct Stored {
     pub reservation: Reservation,
     chunks: Vec<Chunk>,
+    original: Option<Unpromised>,
 }
 
 impl Stored {
@@ -36,6 +38,8 @@ impl Stored {
             chunk_bytes: client.cluster.options().chunk_bytes.try_into().expect("it was checked"),
             protection: Some(client.stripes.placement().protection),
             chunks: self.chunks.clone(),
+            written_ns: client.cluster.environment().clock.unix_ns(),
+            drainer: self.original.as_ref().map_or(0, Unpromised::drainer),
         }
     }
 }
@@ -92,13 +96,20 @@ pub async fn store_stripe(
 ) -> Result<Stored> {
     let reservation = session.reserve_stripe().await?;
     let stripe = reservation.stripe;
-    let puts = chunks.zip(stream::iter(0..)).map(|(chunk, index)| async move {
-        let Outgoing { encoded, _charge } = chunk;
-        client.stripes.put(stripe, index, &encoded).await
+    if let Some(drain) = &client.drain {
+        return Ok(match drain.spool(client, stripe, chunks).await? {
+            Spooled::Kept(kept) => Stored { reservation, chunks: Vec::new(), original: Some(kept) },
+            Spooled::Put(chunks) => Stored { reservation, chunks, original: None },
+        });
+    }
+    let puts = chunks.zip(stream::iter(0..)).map(|(outgoing, index)| {
+        outgoing.spend(move |chunk| async move {
+            client.stripes.put(stripe, index, &chunk.for_nodes(client)).await
+        })
     });
     // The memory account, not this number, bounds the puts in flight.
     let chunks = puts.buffered(MAX_STRIPE_CHUNKS).try_collect().await?;
-    Ok(Stored { reservation, chunks })
+    Ok(Stored { reservation, chunks, original: None })
 }
 
 async fn commit(
@@ -120,7 +131,12 @@ async fn commit(
             Commit { stripe: Some(stored.record(client, sealed.length)), files },
         )
     };
+    let promised = stored.original.take().zip(commit.stripe.clone());
     let outcome = stored.reservation.session.submit(&caller, Kind::Commit(commit)).await?;
     stored.reservation.committed = true;
+    if let Some((original, stripe)) = promised {
+        original.queue(stripe, inode.id);
+    }
+    client.note_turn(&outcome);
     only_inode(outcome)
 }

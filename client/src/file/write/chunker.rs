@@ -6,6 +6,7 @@ use futures::channel::mpsc;
 use sluicefs_fabric::{Buffer, BufferPool};
 use sluicefs_proto::message::Protection;
 
+use crate::drain::Sealed;
 use crate::file::write_memory::{Account, Charge};
 use crate::filesystem::Client;
 use crate::stripe::Encoded;
@@ -15,14 +16,42 @@ const GROWTH: usize = 4;
 
 /// A chunk on its way to the devices.
 pub struct Outgoing {
-    pub encoded: Encoded,
-    pub(super) _charge: Charge,
+    pub chunk: Prepared,
+    _charge: Charge,
+}
+
+pub enum Prepared {
+    ForNodes(Encoded),
+    /// With write-back.
+    ForHost(Sealed),
+}
+
+impl Outgoing {
+    /// Counts as memory in use until `work` has ended.
+    pub async fn spend<F: Future>(self, work: impl FnOnce(Prepared) -> F) -> F::Output {
+        let Self { chunk, _charge } = self;
+        work(chunk).await
+    }
+}
+
+impl Prepared {
+    pub fn for_nodes(self, client: &Client) -> Encoded {
+        let (protection, options) =
+            (client.stripes.placement().protection, client.cluster.options());
+        match self {
+            Self::ForNodes(encoded) => encoded,
+            Self::ForHost(sealed) => {
+                Encoded::new(protection, sealed.into_data(), options.chunk_bytes, &client.pool)
+            }
+        }
+    }
 }
 
 /// Dropping it sends the last chunk off, and ends the stream of them.
 pub struct Chunker {
     pool: BufferPool,
-    protection: Protection,
+    /// `None` with write-back.
+    protection: Option<Protection>,
     chunk_bytes: usize,
     filling: Arc<Account>,
     putting: Arc<Account>,
@@ -39,7 +68,7 @@ impl Chunker {
         let (chunks, outgoing) = mpsc::unbounded();
         let chunker = Self {
             pool: client.pool.clone(),
-            protection: client.stripes.placement().protection,
+            protection: client.drain.is_none().then(|| client.stripes.placement().protection),
             chunk_bytes: client.cluster.options().chunk_bytes,
             filling: Arc::clone(&client.write_memory.filling),
             putting: Arc::clone(&client.write_memory.putting),
@@ -95,10 +124,16 @@ impl Chunker {
         if let Some((buffer, ..)) = self.current.take() {
             self.sent_any = true;
             self.expected = self.expected.map(|bytes| bytes - buffer.len());
-            let encoded = Encoded::new(self.protection, buffer, self.chunk_bytes, &self.pool);
-            let _charge = self.putting.charge(encoded.held_bytes());
+            let (held_bytes, chunk) = match self.protection {
+                Some(protection) => {
+                    let encoded = Encoded::new(protection, buffer, self.chunk_bytes, &self.pool);
+                    (encoded.held_bytes(), Prepared::ForNodes(encoded))
+                }
+                None => (buffer.capacity(), Prepared::ForHost(Sealed::new(buffer))),
+            };
+            let _charge = self.putting.charge(held_bytes);
             // If the stripe has failed, nobody wants its chunks.
-            let _ = self.chunks.unbounded_send(Outgoing { encoded, _charge });
+            let _ = self.chunks.unbounded_send(Outgoing { chunk, _charge });
         }
     }
 }

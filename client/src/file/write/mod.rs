@@ -9,10 +9,11 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use sluicefs_proto::limits::MAX_FILE_BYTES;
-use sluicefs_proto::message::Code;
+use sluicefs_proto::message::operation::Kind;
+use sluicefs_proto::message::{Caller, Code, Seal};
 
 pub use self::carry::store_stripe;
-pub use self::chunker::Chunker;
+pub use self::chunker::{Chunker, Outgoing, Prepared};
 pub(super) use self::queue::WriteBehind;
 use super::File;
 use super::open_table::OpenInode;
@@ -60,6 +61,7 @@ impl File {
         self.check_saved()?;
         client.bulk.report_loss()?;
         client.packed.make_way();
+        client.meter.note_write(data.len());
         if data.is_empty()
             || self.was_pending && client.bulk.write(self.id().0, &self.caller, position, data)
         {
@@ -86,6 +88,27 @@ impl File {
             .wait_until(|writes| writes.uncommitted_stripes() <= MAX_UNCOMMITTED_STRIPES)
             .await;
         self.check_saved()
+    }
+
+    /// With write-back: lets the making or cutting of the file land without waiting for bytes, since
+    /// this handle will bring none. A shell closes a copy of its descriptor first, so no flush says that.
+    pub(super) fn seal_turn(&self) {
+        if !self.client.has_open_turn(self.id()) {
+            return;
+        }
+        let (client, inode) = (Arc::clone(&self.client), Arc::clone(&self.inode));
+        let seal = async move {
+            inode.settle().await;
+            if let Some(session) =
+                client.current_session().ok().filter(|_| client.has_open_turn(inode.id))
+            {
+                // If this fails, the turn's time runs out.
+                _ = session
+                    .submit(&Caller::default(), Kind::Seal(Seal { inode: inode.id.0 }))
+                    .await;
+            }
+        };
+        self.client.cluster.environment().clock.spawn(seal.boxed());
     }
 }
 

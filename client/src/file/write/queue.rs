@@ -60,6 +60,8 @@ impl WriteBehind {
     ) -> Vec<Started> {
         let chunk_bytes = client.cluster.options().chunk_bytes;
         let stripe_bytes = (MAX_STRIPE_BYTES as usize).min(chunk_bytes * MAX_STRIPE_CHUNKS);
+        let full_bytes =
+            client.drain.as_ref().map_or(stripe_bytes, |it| it.stripe_bytes().min(stripe_bytes));
         let mut started = Vec::new();
         // A write that fits in a stripe is never split, so that an append stays in one piece.
         for part in data.chunks(stripe_bytes) {
@@ -67,7 +69,7 @@ impl WriteBehind {
                 open.chunker.is_some()
                     && open.caller == *caller
                     && open.writes.len() < MAX_COMMIT_WRITES
-                    && open.length as usize + part.len() <= stripe_bytes
+                    && open.length as usize + part.len() <= full_bytes
             };
             if !self.stripes.back().is_some_and(takes) {
                 started.push(self.start_stripe(client, caller));

@@ -3,11 +3,13 @@
 
 mod batches;
 mod examine;
+mod expiries;
 mod extents;
 mod links;
 mod listings;
 mod model;
 mod names;
+mod order;
 mod orphans;
 mod packs;
 mod permissions;
@@ -52,6 +54,8 @@ struct Rig {
     last_sequence: u64,
     last_inode: u64,
     last_stripe: u64,
+    /// The last that it has heard of.
+    cancellation: u64,
 }
 
 fn typed<T: TryFrom<Answer, Error = Failure>>(answer: Answer) -> Answered<T> {
@@ -80,6 +84,7 @@ impl Rig {
             last_sequence: 0,
             last_inode: 0,
             last_stripe: 0,
+            cancellation: 0,
         };
         rig.apply(Change::Found(Filesystem {
             protection: Some(PROTECTION),
@@ -121,7 +126,11 @@ impl Rig {
     /// The next batch of the rig's session. It settles all before it.
     fn batch(&mut self, kinds: impl IntoIterator<Item = Kind>) -> Batch {
         self.last_sequence += 1;
-        let operation = |kind| Operation { caller: Some(self.caller.clone()), kind: Some(kind) };
+        let operation = |kind| Operation {
+            caller: Some(self.caller.clone()),
+            kind: Some(kind),
+            cancellation: self.cancellation,
+        };
         Batch {
             session: self.session.id,
             sequence: self.last_sequence,
@@ -223,6 +232,7 @@ impl Rig {
             chunk_bytes: CHUNK_BYTES,
             protection: Some(PROTECTION),
             chunks: vec![Chunk { set: 1, stored_on: 0b111, ..Chunk::default() }; chunks],
+            ..Stripe::default()
         };
         Commit { stripe: Some(stripe), files: vec![FileWrites { inode, writes, mtime_ns: 7 }] }
     }
@@ -243,7 +253,13 @@ impl Rig {
     }
 
     fn list(&self, directory: u64, after: u64, limit: u32) -> Answered<Listing> {
-        self.ask(Question::List(List { directory, after, limit, with_maps: true }))
+        self.ask(Question::List(List {
+            directory,
+            after,
+            limit,
+            with_maps: true,
+            is_speculative: false,
+        }))
     }
 
     fn names(&self, directory: u64) -> Vec<String> {

@@ -13,15 +13,30 @@ type Path = Vec<&'static str>;
 /// For each byte: the stripe that holds it, and where. `None` is a hole.
 type Bytes = Vec<Option<(u64, u32)>>;
 
-struct Node {
-    id: u64,
+#[derive(Debug, PartialEq)]
+pub struct Node {
+    pub id: u64,
     /// `None` for a directory.
-    bytes: Option<Bytes>,
+    pub bytes: Option<Bytes>,
 }
 
-struct Model(BTreeMap<Path, Node>);
+pub struct Model(pub BTreeMap<Path, Node>);
 
 impl Model {
+    /// The tree that the rig has now.
+    pub fn read(rig: &Rig) -> Self {
+        let (mut all, mut left) = (BTreeMap::new(), vec![(Path::new(), ROOT)]);
+        while let Some((path, id)) = left.pop() {
+            let is_directory = rig.stat(id).unwrap().is_directory();
+            for name in if is_directory { rig.names(id) } else { Vec::new() } {
+                let child = rig.lookup(id, &name).unwrap();
+                left.push(([&path, &[&*name.leak()][..]].concat(), child));
+            }
+            all.insert(path, Node { id, bytes: (!is_directory).then(|| bytes_of(rig, id)) });
+        }
+        Self(all)
+    }
+
     fn beneath<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = (&'a Path, &'a Node)> {
         self.0.iter().filter(move |(other, _)| other.len() > path.len() && other.starts_with(path))
     }
@@ -71,7 +86,7 @@ impl Model {
     }
 
     /// Draws an operation and applies it here. Returns it, and how it must end.
-    fn draw(&mut self, rig: &mut Rig, rng: &mut fastrand::Rng) -> (Kind, Answered<()>) {
+    pub fn draw(&mut self, rig: &mut Rig, rng: &mut fastrand::Rng) -> (Kind, Answered<()>) {
         let ((path, parent, name), is_directory) = (self.pick_name(rng), rng.u8(..3) == 0);
         match (rng.u8(..12), self.pick_file(rng)) {
             (0..3, Some((file, bytes))) => (draw_commit(rig, rng, file, bytes), Ok(())),
@@ -101,11 +116,7 @@ impl Model {
                 self.compare_directory(rig, path, node.id);
                 continue;
             };
-            let mut found: Bytes = vec![None; rig.stat(node.id).unwrap().size.try_into().unwrap()];
-            for Extent { offset, length, stripe, stripe_offset } in rig.extents(node.id) {
-                lay(&mut found, offset.try_into().unwrap(), stripe, stripe_offset, length);
-            }
-            assert_eq!(found, *bytes, "{path:?}");
+            assert_eq!(bytes_of(rig, node.id), *bytes, "{path:?}");
         }
     }
 
@@ -121,6 +132,14 @@ impl Model {
         let usage = (stored.count() as u64, self.beneath(path).count() as u64);
         assert_eq!(rig.tree_usage(id), usage, "{path:?}");
     }
+}
+
+fn bytes_of(rig: &Rig, file: u64) -> Bytes {
+    let mut found: Bytes = vec![None; rig.stat(file).unwrap().size.try_into().unwrap()];
+    for Extent { offset, length, stripe, stripe_offset } in rig.extents(file) {
+        lay(&mut found, offset.try_into().unwrap(), stripe, stripe_offset, length);
+    }
+    found
 }
 
 fn lay(bytes: &mut Bytes, offset: usize, stripe: u64, stripe_offset: u32, length: u32) {
@@ -142,7 +161,7 @@ fn draw_commit(rig: &mut Rig, rng: &mut fastrand::Rng, file: u64, bytes: &mut By
 }
 
 /// Frees all that can be freed. The stripes that are left must be those that the model uses.
-fn collect(rig: &mut Rig, model: &Model) {
+pub fn collect(rig: &mut Rig, model: &Model) {
     rig.claim(rig.session.id, &[]);
     while rig.garbage() != Garbage::default() {
         rig.apply(Change::Upkeep(Upkeep {

@@ -1,0 +1,98 @@
+//! Keeping several hosts in step, through nothing but a folder that they share.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Error, Meeting, on};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+pub struct Fleet<'a> {
+    /// `None` for a host that is alone.
+    meeting: Option<&'a Meeting>,
+    rank: u32,
+    round: u32,
+}
+
+impl<'a> Fleet<'a> {
+    pub fn join(meeting: Option<&'a Meeting>, dataset: &Path) -> Result<Self, Error> {
+        let Some(Meeting { folder, hosts, .. }) = meeting else {
+            return Ok(Self { meeting, rank: 0, round: 0 });
+        };
+        let above = std::path::absolute(folder)
+            .map_err(on(folder))?
+            .ancestors()
+            .find_map(|it| it.canonicalize().ok());
+        if above.is_some_and(|real| real.starts_with(dataset)) {
+            return Err(Error::Refused(format!(
+                "{} is among the data; give a folder outside it",
+                folder.display()
+            )));
+        }
+        fs::create_dir_all(folder).map_err(on(folder))?;
+        // An earlier run's words would be taken for this one's.
+        for rank in (0..*hosts).filter(|_| !folder.join("1-0").exists()) {
+            match File::create_new(folder.join(format!("host-{rank}"))) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+                made => return made.map(|_| Self { meeting, rank, round: 0 }).map_err(on(folder)),
+            }
+        }
+        Err(Error::Refused(format!(
+            "{} has had its hosts; give each run a new folder",
+            folder.display()
+        )))
+    }
+
+    pub fn rank(&self) -> u32 {
+        self.rank
+    }
+
+    pub fn hosts(&self) -> u32 {
+        self.meeting.map_or(1, |meeting| meeting.hosts)
+    }
+
+    /// Returns what each host has said, once all have.
+    pub fn exchange<T: Clone + Serialize + DeserializeOwned>(
+        &mut self,
+        own: &T,
+    ) -> Result<Vec<T>, Error> {
+        let Some(Meeting { folder, hosts, timeout }) = self.meeting else {
+            return Ok(vec![own.clone()]);
+        };
+        let (round, began) = (self.round, Instant::now());
+        self.round += 1;
+        let (path_of, draft) = (
+            |rank| folder.join(format!("{round}-{rank}")),
+            folder.join(format!("draft-{}", self.rank)),
+        );
+        let said = serde_json::to_vec(own).expect("it is plain data");
+        fs::write(&draft, said)
+            .and_then(|()| fs::rename(&draft, path_of(self.rank)))
+            .map_err(on(folder))?;
+        let hear = |rank| loop {
+            match fs::read(path_of(rank)) {
+                Err(error) if error.kind() == ErrorKind::NotFound && began.elapsed() < *timeout => {
+                    std::thread::sleep(POLL_INTERVAL)
+                }
+                Err(error) if error.kind() == ErrorKind::NotFound => {
+                    return Err(Error::Refused(format!(
+                        "host {} of {hosts} has not come in {} s; is the doctor running on all?",
+                        rank + 1,
+                        timeout.as_secs()
+                    )));
+                }
+                read => {
+                    return read
+                        .and_then(|bytes| Ok(serde_json::from_slice(&bytes)?))
+                        .map_err(on(&path_of(rank)));
+                }
+            }
+        };
+        (0..*hosts).map(hear).collect()
+    }
+}

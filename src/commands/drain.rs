@@ -1,0 +1,56 @@
+//! `sluicefs drain`.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use sluicefs_proto::message::host_request::Kind;
+use sluicefs_proto::message::{Drain, Draining};
+
+use crate::config::Interval;
+use crate::host::Host;
+use crate::text::{printable, progress_bar, size};
+
+/// Longer than a lost host holds its group up, by default.
+const STUCK_AFTER: Duration = Duration::from_secs(120);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Any place in a mount
+    path: PathBuf,
+    /// Fail after this long. Without it, it fails only once nothing has moved for two minutes
+    #[arg(long, value_name = "TIME")]
+    timeout: Option<Interval>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let (host, bar, began) = (Host::of_mount(&args.path)?, progress_bar(), Instant::now());
+    let (mut marks, mut moved) = (None, (0, began));
+    let drained = loop {
+        let Draining { marks: given, is_done, backlog, waiting, progress } =
+            match host.ask(Kind::Drain(Drain { marks })) {
+                Ok(answer) => answer.draining.unwrap_or_default(),
+                Err(error) => break Err(error),
+            };
+        if is_done {
+            break Ok(());
+        }
+        let backlog = backlog.unwrap_or_default();
+        (marks, moved) =
+            (given, if progress == moved.0 { moved } else { (progress, Instant::now()) });
+        let why = [waiting, backlog.fault].into_iter().find(|why| !why.is_empty());
+        bar.set_length(bar.length().unwrap_or(0).max(backlog.bytes));
+        bar.set_position(bar.length().unwrap_or(0) - backlog.bytes);
+        bar.set_message(printable(why.clone().unwrap_or_default().as_bytes()));
+        if args
+            .timeout
+            .map_or(moved.1.elapsed() > STUCK_AFTER, |timeout| began.elapsed() > timeout.0)
+        {
+            bar.finish_and_clear();
+            let why = why.unwrap_or_else(|| format!("{} is left", size(backlog.bytes)));
+            bail!("{} has not drained, and goes on trying: {why}", args.path.display());
+        }
+    };
+    bar.finish_and_clear();
+    drained.with_context(|| format!("not all that was written to {} is saved", args.path.display()))
+}

@@ -1,0 +1,81 @@
+//! A host is lost, or only restarts, with a checkpoint's shard still on its own drive.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use sluicefs_client::Error;
+
+use super::play_with;
+use crate::checks::write_back::{Reader, delete, save};
+use crate::world::{Client, DRAIN_GRACE, Machine, Settings, World};
+
+fn slow_drains(settings: Settings) -> Settings {
+    Settings { writes_back: true, loses_hosts: true, drain_rate: Some(20_000), ..settings }
+}
+
+/// Leaves `version` published and the one before it deleted, though neither has landed.
+async fn replace(world: &Arc<World>, [first, second]: &[Client; 2], version: u64) {
+    save([first, second], version - 1).await.unwrap();
+    world.sleep(Duration::from_secs(10)).await;
+    save([first, second], version).await.unwrap();
+    first.run(|fs| delete(fs, version - 1)).await.unwrap();
+    assert!(world.originals(0) > 0 && world.originals(1) > 0);
+}
+
+async fn newest(world: &Arc<World>) -> u64 {
+    let mut reader = Reader::new(world).await;
+    reader.verify(&AtomicU64::new(3)).await.unwrap();
+    reader.newest
+}
+
+#[test]
+fn whichever_host_is_destroyed_the_last_checkpoint_stays_and_the_other_is_told() {
+    for (version, lost) in [(2, 0), (2, 1), (3, 0), (3, 1)] {
+        play_with(slow_drains, move |world, clients| async move {
+            replace(&world, &clients, version).await;
+            world.destroy_client(lost);
+            assert_eq!(newest(&world).await, version - 1);
+            world.sleep(Duration::from_secs(3)).await;
+            let refusal = clients[1 - lost].run(|fs| delete(fs, version - 1)).await;
+            assert_eq!(refusal, Err(Error::DrainCancelled { host: format!("client {lost}") }));
+            world.start_client(lost);
+        });
+    }
+}
+
+#[test]
+fn hosts_that_restart_in_time_lose_nothing() {
+    play_with(slow_drains, |world, clients| async move {
+        replace(&world, &clients, 2).await;
+        (0..2).for_each(|side| world.crash_client(side));
+        world.sleep(DRAIN_GRACE / 4).await;
+        (0..2).for_each(|side| world.start_client(side));
+        assert_eq!(newest(&world).await, 2);
+    });
+}
+
+#[test]
+fn a_host_that_is_in_nobodys_way_may_take_its_time() {
+    play_with(slow_drains, |world, [writer, reader]| async move {
+        writer.save("file", &[7; 50_000]).await.unwrap();
+        world.crash_client(0);
+        world.sleep(DRAIN_GRACE * 20).await;
+        world.start_client(0);
+        world.sleep(Duration::from_secs(3)).await;
+        assert_eq!(reader.load("file").await.unwrap(), [7; 50_000]);
+    });
+}
+
+#[test]
+fn a_host_that_comes_back_too_late_drains_under_a_recovery_name() {
+    play_with(slow_drains, |world, [writer, reader]| async move {
+        writer.save("file", &[7; 50_000]).await.unwrap();
+        world.begin_episode("a long crash of", vec![Machine::Client(0)], DRAIN_GRACE);
+        world.crash_client(0);
+        assert_eq!(reader.load("file").await.unwrap_err().errno(), libc::ENOENT);
+        world.start_client(0);
+        world.wait_for("the drain", Duration::from_secs(10), || world.originals(0) == 0).await;
+        assert_eq!(reader.load(".file.recovered-1").await.unwrap(), [7; 50_000]);
+    });
+}
