@@ -38,7 +38,7 @@ pub enum Error {
     /// A host of this mount's group lost what it had not drained, and the changes behind that were undone.
     #[error(
         "changes that had not drained were undone, since {host:?} could not drain; \
-         what they wrote is in files named .NAME.recovered-N"
+         what they wrote is in files named .NAME.recovered-N; to go on, run `sluicefs drain --accept-loss`"
     )]
     DrainCancelled {
         /// Its name.

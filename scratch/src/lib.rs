@@ -136,7 +136,9 @@ impl Root {
                 path.display()
             )));
         }
+        let earlier_quota = kept.as_ref().and(earlier).and_then(|record| record.quota_bytes);
         terms.quota_bytes.map_or(Ok(()), |bytes| self.check_room(name, bytes))?;
+        let terms = Terms { quota_bytes: terms.quota_bytes.or(earlier_quota), ..terms };
         self.furnish(name, terms, earlier, kept).map_err(failed)
     }
 

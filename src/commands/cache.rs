@@ -174,7 +174,7 @@ fn print(Status { drives, pins, faults, damaged }: &Status) -> io::Result<()> {
     if !pins.is_empty() {
         let cells = pins.iter().map(|pin| {
             let job = pin.job.as_ref().map_or("-".into(), |job| printable(job.as_bytes()));
-            let until = pin.expires.map_or("unstaged".into(), moment);
+            let until = pin.expires.map_or("its job ends".into(), moment);
             [
                 pin.path.clone(),
                 pin.shard.clone(),

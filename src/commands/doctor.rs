@@ -12,6 +12,8 @@ use crate::text::{columns, notice, print_json, printable};
 
 const SAMPLE_SIZES: std::ops::RangeInclusive<u64> = 512..=1 << 30;
 const MAX_STEP: Duration = Duration::from_secs(600);
+/// With fewer, the wait for the first batch decides.
+const FEW_STEPS: usize = 10;
 const MAX_BASELINE_BYTES: u64 = 256 << 20;
 
 #[derive(clap::Args)]
@@ -106,6 +108,12 @@ pub fn run(args: &Args) -> Result<()> {
         }
     };
     let mut report = stall::examine(&args.path, job, meeting.as_ref(), &begins)?;
+    let steps = report.epochs.iter().map(|epoch| epoch.waits_seconds.len()).max().unwrap_or(0);
+    if steps < FEW_STEPS {
+        notice(format_args!(
+            "an epoch had {steps} of the {FEW_STEPS} steps that a sound verdict needs; give more files, or a smaller --batch"
+        ));
+    }
     baseline.iter().for_each(|baseline| report.compare_with(baseline));
 
     let printed = if args.json { print_json(&report) } else { Ok(print(&report)?) };

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use sluicefs_proto::message::host_request::Kind;
 use sluicefs_proto::message::{Drain, Draining};
 
@@ -21,14 +21,30 @@ pub struct Args {
     /// Fail after this long. Without it, it fails only once nothing has moved for two minutes
     #[arg(long, value_name = "TIME")]
     timeout: Option<Interval>,
+    /// Let your programs write again after a host of the group was lost, and wait for nothing.
+    /// Give it only when none of them still counts on what was undone
+    #[arg(long, conflicts_with = "timeout")]
+    accept_loss: bool,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let (host, bar, began) = (Host::of_mount(&args.path)?, progress_bar(), Instant::now());
+    if args.accept_loss {
+        return Ok(host.ask(Kind::Drain(Drain { marks: None, accepts_loss: true })).map(drop)?);
+    }
+    // First, since waiting for those would have them cancelled.
+    let tier = host.ask(Kind::GetTier(Default::default())).ok().and_then(|answer| answer.tier);
+    let idle_bytes: u64 =
+        tier.iter().flat_map(|it| &it.drives).map(|it| it.idle_original_bytes).sum();
+    ensure!(
+        idle_bytes == 0,
+        "the cache has {} of originals that no mount is draining; mount with --write-back and that --cache-dir",
+        size(idle_bytes)
+    );
     let (mut marks, mut moved) = (None, (0, began));
     let drained = loop {
         let Draining { marks: given, is_done, backlog, waiting, progress } =
-            match host.ask(Kind::Drain(Drain { marks })) {
+            match host.ask(Kind::Drain(Drain { marks, accepts_loss: false })) {
                 Ok(answer) => answer.draining.unwrap_or_default(),
                 Err(error) => break Err(error),
             };

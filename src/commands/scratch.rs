@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -104,6 +105,8 @@ pub fn run(command: &Command, config: &config::Flag) -> Result<()> {
                 *quota != Some(Size(0)),
                 "--quota 0 would hold nothing; leave it out for no quota"
             );
+            // None above it, which may be on a drive that has failed to mount. Opening tells why.
+            _ = std::fs::DirBuilder::new().mode(0o755).create(&root.root);
             let root = root.open()?;
             let terms = Terms {
                 expires: ttl.end_from_now(),

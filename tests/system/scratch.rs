@@ -25,6 +25,7 @@ fn expired_scratch_is_swept_and_nothing_else_is() {
     });
     assert!(!rig.path("root/brief").exists() && kept.iter().all(|path| path.exists()));
 
+    rig.run(&["scratch", "create", "long", "--root", "root"]);
     fs::write(&kept[2], vec![1; 2 << 20]).unwrap();
     rig.assert_refused(&["scratch", "sweep", "--root", "root"], &["long", "quota"]);
     rig.assert_refused(&["scratch", "create", "../up", "--root", "root"], &["../up"]);

@@ -34,6 +34,10 @@ fn a_mount_that_is_killed_mid_drain_and_started_again_loses_nothing() {
     assert_eq!(undrained_bytes(&rig), data.len() as u64);
     assert!(rig.say(&["cache", "status", "w.cache"]).contains("no mount is draining"));
 
+    let plain = rig.mount("p", &["--cache-dir=w.cache"]);
+    rig.assert_refused(&["drain", "p"], &["no mount is draining"]);
+    drop(plain);
+
     // Now it is killed while it moves.
     for rate in ["--drain-rate=20MB", "--drain-rate=40MB"] {
         let _again = mount(&rig, "w", &[rate]);
@@ -77,6 +81,25 @@ fn a_damaged_original_is_reported_by_name_and_replaces_nothing() {
     rig.assert_refused(&["drain", "w"], &["run/model.pt", "damaged"]);
     assert!(rig.text("w.log").contains("run/model.pt"));
     assert_eq!(fs::read(rig.path("b/run/model.pt")).unwrap(), b"old");
+}
+
+#[test]
+fn a_drive_that_is_late_to_mount_loses_nothing() {
+    let Some(rig) = mounted() else { return };
+    let flags = ["--cache-dir=drive/cache", "--drain-grace=60s"];
+    let start = |more: &[&str]| {
+        rig.mount("w", &[&["--write-back", "--cache-dir=one"], &flags[..], more].concat())
+    };
+    fs::create_dir(rig.path("drive")).unwrap();
+    let (slow, names) = (start(&[CRAWL]), ["x", "y"]);
+    names.iter().for_each(|name| fs::write(rig.path("w").join(name), pattern(1, 4 * MIB)).unwrap());
+    drop(slow);
+    fs::rename(rig.path("drive"), rig.path("away")).unwrap();
+    let _again = start(&[]);
+    wait_for("the miss", || rig.text("w.log").contains("is missing").then_some(()));
+    fs::rename(rig.path("away"), rig.path("drive")).unwrap();
+    rig.run(&["drain", "w"]);
+    names.iter().for_each(|name| assert_same(&rig.get(name), &pattern(1, 4 * MIB)));
 }
 
 /// Four ranks with a group and a folder of their own.
@@ -169,4 +192,14 @@ fn whichever_of_four_hosts_is_destroyed_mid_drain_what_is_published_is_whole() {
     let kept = files_in(rig.path("b/true-1/2"));
     assert!(kept[0].to_str().unwrap().contains("/.0.recovered-"), "{kept:?}");
     assert_same(&fs::read(&kept[0]).unwrap(), &Job::shard(2, 0));
+
+    // Even through a new mount, nothing is published until the loss has been accepted.
+    let _new = mount(&rig, "new", &["--drain-group=true-1"]);
+    for _ in 0..2 {
+        fs::write(rig.path("new/true-1/latest"), "2").unwrap_err();
+        rig.assert_refused(&["drain", "new"], &["undone", "--accept-loss"]);
+    }
+    rig.run(&["drain", "true-1-0", "--accept-loss"]);
+    fs::write(rig.path("true-1-0/true-1/latest"), "1").unwrap();
+    rig.run(&["drain", "true-1-0"]);
 }

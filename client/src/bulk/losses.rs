@@ -73,12 +73,14 @@ impl Bulk {
         (losses.last.is_some() && !losses.is_reported, losses.marked.clone())
     }
 
-    /// Fails if any loss has yet to be reported anywhere, and counts as the report of them all.
-    pub fn report_all_losses(&self) -> Result<()> {
+    pub fn forget_losses(&self) {
         let losses = &mut self.state.lock().losses;
-        losses.is_reported &= std::mem::take(&mut losses.marked).is_empty();
-        losses.untraced.clear();
-        losses.report(self.clock.now())
+        *losses = Losses {
+            count: losses.count,
+            last: losses.last.take(),
+            is_reported: true,
+            ..Losses::default()
+        };
     }
 
     pub fn count_losses(&self) -> u64 {

@@ -13,8 +13,8 @@ use sluicefs_proto::message::{
     Caller, Chunk, Deliver, Forfeit, ListPromises, Promises, Stripe, query,
 };
 
-use super::{Drain, Original, Stage};
-use crate::error::{Result, malformed};
+use super::{Damage, Drain, Original, Stage};
+use crate::error::{Error, Result, malformed};
 use crate::filesystem::{Client, Filesystem};
 use crate::lock::Mutex;
 use crate::session::Session;
@@ -35,6 +35,8 @@ struct Task {
     /// When the rate allows the next chunk.
     next_chunk: Mutex<Duration>,
     damage_due: Option<Duration>,
+    /// When an original was first found missing. Its drive may only be late to mount.
+    missing_since: Option<Duration>,
 }
 
 /// Runs for as long as the client does.
@@ -91,6 +93,11 @@ impl Task {
         for (stripe, inode) in wave {
             let chunks: Vec<_> = puts.by_ref().take(stripe.chunk_count()).collect();
             let stored = chunks.into_iter().collect::<std::io::Result<_>>();
+            let is_missing =
+                stored.as_ref().is_err_and(|it| it.kind() == std::io::ErrorKind::NotFound);
+            let is_awaited = is_missing
+                && client.now()
+                    < *self.missing_since.get_or_insert(client.now()) + drain.settings.grace;
             if stored.is_err() {
                 self.damage_due.get_or_insert(client.now() + DAMAGE_INTERVAL);
             }
@@ -109,6 +116,9 @@ impl Task {
                                 },
                             )
                             .await
+                    }
+                    Err(cause) if is_awaited => {
+                        Err(Error::of_system("an original is missing", &cause))
                     }
                     Err(cause) => drain.forfeit(client, session, (id, inode), &cause).await,
                 }
@@ -188,9 +198,12 @@ impl Drain {
     ) -> Result<()> {
         // Before the cancellation takes its name away. It may have to wait for this very stripe.
         let filesystem = Filesystem(Arc::clone(client));
-        let naming =
-            client.cluster.environment().within(RETRY_DELAY * 5, filesystem.path_of(inode)).await;
-        let path = naming.and_then(Result::ok).unwrap_or_else(|| format!("inode {inode}").into());
+        let naming = async {
+            Ok::<_, Error>((filesystem.path_of(inode).await?, client.get_inode(inode).await?.uid))
+        };
+        let named = client.cluster.environment().within(RETRY_DELAY * 5, naming).await;
+        let (path, owner) =
+            named.and_then(Result::ok).unwrap_or_else(|| (format!("inode {inode}").into(), 0));
         session.submit(&Caller::default(), Kind::Forfeit(Forfeit { stripe: id.0 })).await?;
         let mut state = self.state.lock();
         let is_told = state.told_damage.contains(&id);
@@ -200,7 +213,10 @@ impl Drain {
                 path.escape_ascii()
             );
         }
-        state.insert(id, Original { bytes: 0, stage: Stage::Damaged(path, is_told) });
+        state.insert(
+            id,
+            Original { bytes: 0, stage: Stage::Damaged(Damage { path, owner, is_told }) },
+        );
         self.moved.notify(usize::MAX);
         Ok(())
     }
@@ -246,7 +262,9 @@ impl Drain {
         for (id, (stripe, inode)) in promised {
             match state.originals.get(&id).map(|original| &original.stage) {
                 Some(Stage::Filling | Stage::Promised(..)) => continue,
-                Some(Stage::Damaged(_, true)) => _ = state.told_damage.insert(id),
+                Some(Stage::Damaged(Damage { is_told: true, .. })) => {
+                    _ = state.told_damage.insert(id)
+                }
                 _ => {}
             }
             state.insert(

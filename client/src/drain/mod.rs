@@ -17,7 +17,7 @@ use std::time::Duration;
 use event_listener::Event;
 use sluicefs_proto::checksum::crc64;
 use sluicefs_proto::id::{InodeId, StripeId};
-use sluicefs_proto::message::{Backlog, Drainer, Stripe};
+use sluicefs_proto::message::{Backlog, Caller, Drainer, Stripe};
 
 pub use self::delivery::keep_draining;
 pub use self::original::{Originals, Sealed};
@@ -90,8 +90,21 @@ enum Stage {
     /// Its commit has not been answered.
     Filling,
     Promised(Stripe, InodeId),
-    /// With its file's path, and whether a `drain` has told of it.
-    Damaged(Vec<u8>, bool),
+    Damaged(Damage),
+}
+
+struct Damage {
+    /// Its file's.
+    path: Vec<u8>,
+    owner: u32,
+    /// Whether a `drain` has told of it.
+    is_told: bool,
+}
+
+impl Damage {
+    fn concerns(&self, caller: &Caller) -> bool {
+        [0, self.owner].contains(&caller.uid)
+    }
 }
 
 impl State {
@@ -155,10 +168,10 @@ impl Drain {
         (state.draining, state.drained_bytes)
     }
 
-    pub fn backlog(&self) -> Backlog {
+    pub fn backlog(&self, caller: &Caller) -> Backlog {
         let state = self.state.lock();
         let damaged = state.originals.values().filter_map(|original| match &original.stage {
-            Stage::Damaged(path, _) => Some(path),
+            Stage::Damaged(damage) if damage.concerns(caller) => Some(&damage.path),
             _ => None,
         });
         Backlog {
@@ -170,11 +183,13 @@ impl Drain {
         }
     }
 
-    /// The files with damaged originals that this has not returned before.
-    pub fn take_damage(&self) -> Vec<Vec<u8>> {
+    /// The caller's files with damaged originals that this has not returned before.
+    pub fn take_damage(&self, caller: &Caller) -> Vec<Vec<u8>> {
         let mut state = self.state.lock();
         some_paths(state.originals.values_mut().filter_map(|original| match &mut original.stage {
-            Stage::Damaged(path, is_told) => (!std::mem::replace(is_told, true)).then_some(&*path),
+            Stage::Damaged(damage) if damage.concerns(caller) => {
+                (!std::mem::replace(&mut damage.is_told, true)).then_some(&damage.path)
+            }
             _ => None,
         }))
     }

@@ -52,8 +52,9 @@ impl Filesystem {
             Ask::GetTier(get) => {
                 response.tier = Some(client.tier()?.describe(caller.uid, get.skipped_pins).await)
             }
-            Ask::Drain(drain) => response.draining = Some(self.drain(drain.marks).await?),
-            Ask::GetStatistics(_) => response.statistics = Some(self.statistics()),
+            Ask::Drain(drain) if drain.accepts_loss => self.accept_loss(caller).await?,
+            Ask::Drain(drain) => response.draining = Some(self.drain(caller, drain.marks).await?),
+            Ask::GetStatistics(_) => response.statistics = Some(self.statistics(caller)),
             Ask::GetLoads(get) => response.loads = Some(self.loads(get).await?),
             Ask::Expire(expire) => response.expires = self.expire(caller, at, expire).await?,
         }
@@ -76,12 +77,12 @@ impl Filesystem {
         Ok(expiries.first().filter(|it| it.directory == directory).map_or(0, |it| it.expires))
     }
 
-    fn statistics(&self) -> Statistics {
+    fn statistics(&self, caller: &Caller) -> Statistics {
         let Client { meter, stripes, tier, drain, .. } = &*self.0;
         Statistics {
             traffic: Some(stripes.traffic()),
             has_tier: tier.is_some(),
-            backlog: drain.as_ref().map(|drain| drain.backlog()),
+            backlog: drain.as_ref().map(|drain| drain.backlog(caller)),
             ..meter.read()
         }
     }

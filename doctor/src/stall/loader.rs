@@ -42,6 +42,8 @@ fn open(path: &Path) -> std::io::Result<File> {
 
 impl Loader<'_> {
     pub fn drop_cached_pages(&self, runs: &[Run]) {
+        // Pages that have just been written would stay.
+        _ = runs.first().map(|run| open(&self.files[run.file].path).map(rustix::fs::syncfs));
         for run in runs.chunk_by(|one, next| one.file == next.file).map(|runs| runs[0]) {
             _ = open(&self.files[run.file].path)
                 .map(|file| rustix::fs::fadvise(file, 0, None, Advice::DontNeed));

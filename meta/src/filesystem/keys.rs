@@ -2,7 +2,7 @@
 //! follows it. `docs/metadata.md` has the same as a table.
 
 use sluicefs_proto::message::{
-    Candidate, Drainer, Entry, Expiry, Extent, FilesystemHeader, Hold, Inode, Locks, Member,
+    Bar, Candidate, Drainer, Entry, Expiry, Extent, FilesystemHeader, Hold, Inode, Locks, Member,
     MoreNames, Order, Orphan, Outcomes, Pointer, Promise, ScrubMark, Session, SetState, Stripe,
     Turn, Usage, WriteLease, Xattr,
 };
@@ -180,6 +180,11 @@ pub fn orders() -> Key<Order> {
 /// Then the turn's number.
 pub fn turns(order: u64) -> Key<Turn> {
     Key::new(b'T').number(order)
+}
+
+/// Then the uid.
+pub fn bars(order: u64) -> Key<Bar> {
+    Key::new(b'U').number(order)
 }
 
 /// Then the directory, and the name.

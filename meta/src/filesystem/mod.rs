@@ -189,7 +189,7 @@ fn apply_operation(
     let caller = &operation.caller.ok_or(Code::Invalid)?;
     let kind = operation.kind.ok_or(Code::Unsupported)?;
     check_clear(edit, session, &kind)?;
-    let draft = Draft::of(edit, session, &kind, operation.cancellation)?;
+    let draft = Draft::of(edit, session, (caller, &kind), operation.cancellation)?;
     let (mut outcome, is_noted) = (Outcome::default(), succession::is_noted(caller, &kind));
     match kind {
         Kind::Create(create) => {
@@ -235,6 +235,7 @@ fn apply_operation(
         Kind::Deliver(deliver) => promises::deliver(edit, session, deliver)?,
         Kind::Forfeit(forfeit) => promises::forfeit(edit, session, forfeit.stripe)?,
         Kind::Seal(seal) => order::seal(edit, session, seal.inode)?,
+        Kind::AcceptLoss(_) => order::bars::lift(edit, session, caller)?,
         Kind::CloseSession(_) => {}
         Kind::Withheld(failure) => return Err(failure.into()),
     }

@@ -80,7 +80,11 @@ pub fn answer(rows: &dyn Rows, query: Query) -> Checked<Answer> {
         Kind::GetOrder(_) => {
             let member =
                 rows.read(&keys::sessions().number(query.session))?.and_then(|it| it.member);
-            Answer::OrderState(order::state(rows, &header, member.unwrap_or_default().order)?)
+            let id = member.unwrap_or_default().order;
+            let (mut state, bar) =
+                (order::state(rows, &header, id)?, order::bars::of(rows, id, caller.uid)?);
+            state.bar = member.and(bar);
+            Answer::OrderState(state)
         }
         Kind::ListExpiries(ask) => Answer::Expiries(expiries::list(rows, caller, ask)?),
         Kind::GetGarbage(_) => Answer::Garbage(upkeep::garbage(rows)?),

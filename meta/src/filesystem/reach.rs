@@ -72,6 +72,7 @@ impl Reach {
             Kind::Relocate(_) | Kind::Rewrite(_) => {}
             // No lease covers an expiry, and a map with a promised stripe fails its reader too.
             Kind::SetExpiry(_) | Kind::Deliver(_) | Kind::Forfeit(_) | Kind::Seal(_) => {}
+            Kind::AcceptLoss(_) => {}
             Kind::Grant(_)
             | Kind::Succeed(_)
             | Kind::Claim(_)

@@ -55,7 +55,10 @@ pub async fn check(world: &Arc<World>) {
         assert!(is_leftover && world.settings.loses_hosts, "fsck finds {fault:?} in {path}");
     };
     fsck::check(&world.observer(), FILESYSTEM, Depth::Quick, found).await.unwrap();
-    let delete = |fs| async move { delete(&fs, walk(fs.clone()).await?).await };
+    let delete = |fs: Filesystem| async move {
+        fs.accept_loss(&USER).await?;
+        delete(&fs, walk(fs.clone()).await?).await
+    };
     while world.either_client().await.call("delete everything", delete).await.is_none() {}
 
     let (observer, deadline) = (world.observer(), world.now() + FREE_WITHIN);

@@ -39,6 +39,10 @@ pub async fn check(world: Arc<World>) {
         while next_round(&world).await {
             let version = begun.fetch_add(1, Ordering::Relaxed) + 1;
             let (first, second) = (world.either_client().await, world.either_client().await);
+            // Each round is a job that starts afresh.
+            for rank in [&first, &second] {
+                rank.call("accept any loss", |fs| async move { fs.accept_loss(&USER).await }).await;
+            }
             if save([&first, &second], version).await.is_some() {
                 acknowledged = version;
                 while let Some(&old) = kept.last()
@@ -101,14 +105,15 @@ pub async fn delete(fs: Filesystem, version: u64) -> Result<()> {
     } else {
         fs.rename(&USER, (ROOT, &name), (ROOT, &folder), false).await
     };
-    // One that is not published now may yet be, by a call that has failed.
-    if unless(Code::NotFound, withdrawn)?.is_some() {
+    // It may never have been published, and a cancellation may undo its withdrawal.
+    let emptied = async {
+        withdrawn?;
         let id = InodeId(fs.lookup(&USER, ROOT, &folder).await?.id);
         fs.unlink(&USER, id, b"0").await?;
         fs.unlink(&USER, id, b"1").await?;
-        fs.remove_directory(&USER, ROOT, &folder).await?;
-    }
-    Ok(())
+        fs.remove_directory(&USER, ROOT, &folder).await
+    };
+    unless(Code::NotFound, emptied.await).map(drop)
 }
 
 /// A host with a plain mount.

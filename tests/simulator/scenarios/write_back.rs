@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use sluicefs_client::Error;
+use sluicefs_proto::message::Code;
 
 use super::play_with;
 use crate::checks::write_back::{Reader, delete, save};
@@ -39,7 +40,10 @@ fn whichever_host_is_destroyed_the_last_checkpoint_stays_and_the_other_is_told()
             world.sleep(Duration::from_secs(3)).await;
             let refusal = clients[1 - lost].run(|fs| delete(fs, version - 1)).await;
             assert_eq!(refusal, Err(Error::DrainCancelled { host: format!("client {lost}") }));
+            // Nor can a mount that has never heard of it delete the last checkpoint.
             world.start_client(lost);
+            let refusal = world.client(lost).await.run(|fs| delete(fs, version - 1)).await;
+            assert_eq!(refusal.unwrap_err().code(), Some(Code::Lost));
         });
     }
 }

@@ -4,8 +4,9 @@
 //!
 //! A commit's stripe may be only one of its drainer's `promises`. Turns land in order, each once its
 //! promise has been delivered. If that will not happen, `undo` takes back that turn and all behind it.
-//! The leader's `warden` decides when.
+//! The leader's `warden` decides when. Their users then meet `bars`.
 
+pub mod bars;
 pub mod holds;
 pub mod promises;
 mod turns;
@@ -43,6 +44,7 @@ pub fn state(rows: &dyn Rows, header: &FilesystemHeader, id: u64) -> Result<Orde
         settled: first.map_or(header.last_turn, |turn| turn.number - 1),
         last: header.last_turn,
         cancellation: read(rows, id)?.cancellation.filter(|it| it.index != 0),
+        bar: None,
     })
 }
 

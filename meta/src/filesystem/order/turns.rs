@@ -3,7 +3,7 @@
 use sluicefs_proto::limits::MAX_ORDER_TURNS;
 use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::{
-    Code, Entry, Extent, Failure, Inode, Member, OldBytes, OldName, Order, Outcome, Session, Span,
+    Caller, Code, Entry, Extent, Inode, Member, OldBytes, OldName, Order, Outcome, Session, Span,
     TendOrder, Turn, mode,
 };
 use sluicefs_raft::{Result, Rows};
@@ -11,7 +11,7 @@ use sluicefs_raft::{Result, Rows};
 use super::super::edit::Edit;
 use super::super::usage::Delta;
 use super::super::{extents, keys, orphans, sessions};
-use super::{advance, holds, pinned, read, store};
+use super::{advance, bars, holds, pinned, read, store};
 use crate::refusal::{Checked, require};
 use crate::table::Table;
 
@@ -52,7 +52,7 @@ impl Draft {
     pub fn of(
         edit: &Edit,
         session: &Session,
-        kind: &Kind,
+        (caller, kind): (&Caller, &Kind),
         cancellation: u64,
     ) -> Checked<Option<Self>> {
         let (rows, Some(member)) = (edit.rows(), session.member) else { return Ok(None) };
@@ -66,12 +66,12 @@ impl Draft {
         if let Some(last) = &order.cancellation
             && (order.cancelling || last.index > cancellation)
         {
-            let detail = format!("its group has lost what {:?} had not drained", last.host);
-            return Err(Failure::new(Code::Lost, detail).into());
+            return Err(bars::refusal(&last.host).into());
         }
+        bars::check(edit, order.id, caller)?;
         require(order.turns < MAX_ORDER_TURNS, Code::Recalling)?;
 
-        let turn = Turn { drainer: member.drainer, ..Turn::default() };
+        let turn = Turn { drainer: member.drainer, uid: caller.uid, ..Turn::default() };
         let mut draft = Self { member, order, turn, displaced: Vec::new(), opens: false };
         for (directory, name) in holds::names_in(kind) {
             let free = || Entry { name: name.to_vec(), ..Entry::default() };

@@ -8,7 +8,7 @@ use sluicefs_raft::{Error, Result, Rows};
 use super::super::edit::Edit;
 use super::super::usage::Delta;
 use super::super::{extents, keys, links, names, sessions, write_leases};
-use super::{STEP_TURNS, holds, retire};
+use super::{STEP_TURNS, bars, holds, retire};
 use crate::table::Table;
 
 const MAX_DIRECTORIES: usize = 1024;
@@ -39,6 +39,7 @@ pub fn step(edit: &mut Edit, order: &mut Order) -> Result<()> {
                 write_leases::mark_cancelled(edit, directory)?;
             }
         }
+        bars::impose(edit, order.id, turn.uid, &report.host)?;
         retire(edit, order, &turn)?;
         order.last = turn.previous;
     }

@@ -107,8 +107,24 @@ fn a_marker_that_drains_first_waits_for_the_shard_and_is_lost_with_it() {
     assert_eq!(rig.names(ROOT), ["old", ".marker.recovered-3", ".shard.recovered-1"]);
     assert_eq!((rig.lookup(ROOT, "old"), rig.extents(old).len()), (Ok(old), 1));
     assert_eq!(rig.through(&mut first, |rig| rig.unlink(ROOT, "old")), Err(Code::Lost));
+
+    // Having been told is not enough, and neither is a new mount, or another user's word.
     rig.cancellation = rig.index;
-    assert_eq!(rig.through(&mut first, |rig| rig.unlink(ROOT, "old")), Ok(()));
+    let mut remounted = rig.seat(3, 7);
+    rig.chmod(ROOT, 0o777).unwrap();
+    rig.through(&mut remounted, |rig| {
+        rig.by(&BOB).run(Kind::AcceptLoss(AcceptLoss {})).unwrap();
+        rig.file(ROOT, "bystander");
+        assert_eq!(rig.by(&ALICE).unlink(ROOT, "old"), Err(Code::Lost));
+        rig.run(Kind::AcceptLoss(AcceptLoss {})).unwrap();
+        rig.unlink(ROOT, "old").unwrap();
+        rig.cancel(7);
+        assert_eq!(rig.unlink(ROOT, "old"), Err(Code::Lost));
+        // An hour passes.
+        rig.index += 3_600_000_000;
+        rig.cancellation = rig.index;
+        rig.unlink(ROOT, "old").unwrap();
+    });
 }
 
 #[test]
@@ -158,6 +174,7 @@ fn random_cancellations_restore_the_tree_keep_what_was_written_and_leak_nothing(
                 (0, Some(Member { order, .. })) => {
                     let first = rig.turns(order).first().copied();
                     rig.cancel(order);
+                    rig.run(Kind::AcceptLoss(AcceptLoss {})).unwrap();
                     if let Some(first) = first.filter(|_| members.len() == 2) {
                         check_undone(&before_turn[&first], &before, &Model::read(rig));
                         undone += 1;
