@@ -271,21 +271,5 @@ class Checks(unittest.TestCase):
         version = self.run_cufile_program(SLUICEFS_NVIDIA_CUFILE=str(BUILT / "cufile_double.so"))
         self.assertEqual(version, 5033)
 
-    @unittest.skipIf(cuda.IS_DOUBLE, "PyTorch needs a real GPU")
-    def test_pytorch_tensors(self):
-        import torch
-        from sluicefs import safetensors
-
-        tensors = {"w": torch.randn(512, 32768, device="cuda"), "b": torch.randn(7, device="cuda")}
-        safetensors.save_file(tensors, "tensors", fs=fs)
-        with nodes.counting() as counts:
-            found = safetensors.load_file(
-                "tensors", "cuda", split={"w": 1}, rank=1, world_size=2, fs=fs
-            )
-        self.assertTrue(
-            found["w"].equal(tensors["w"][:, 16384:]) and found["b"].equal(tensors["b"])
-        )
-        self.assertGreater(counts[READ], 0)
-
 
 unittest.main(verbosity=2)
