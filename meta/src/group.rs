@@ -96,7 +96,8 @@ struct Origin {
 
 enum Waiting {
     Chore,
-    Proposal(Origin),
+    /// With the tenure at which it was made.
+    Proposal(Origin, Duration),
     Read(Origin, Box<Ask>),
 }
 
@@ -238,9 +239,10 @@ impl Group {
                 self.send_answer(origin.asker, answer);
                 Ok(())
             }
-            Plan::Propose(command) => {
-                self.wait(Waiting::Proposal(origin), |replica, id| replica.propose(id, command))
-            }
+            Plan::Propose(command) => self
+                .wait(Waiting::Proposal(origin, self.tenure), |replica, id| {
+                    replica.propose(id, command)
+                }),
             Plan::Read(ask) => self.wait(Waiting::Read(origin, ask.into()), Replica::read),
             Plan::Hold(ask) => self.hold(origin, Held::Request(ask)),
         };
@@ -380,7 +382,7 @@ impl Group {
             }
             Event::Persist(write) => self.outputs.push(Output::Persist(write)),
             Event::Applied { token: id, reply } => {
-                if let Some(Waiting::Proposal(origin)) = self.waiting.remove(&id) {
+                if let Some(Waiting::Proposal(origin, _)) = self.waiting.remove(&id) {
                     self.answer(now, origin, decode_answer(&reply), true)?;
                 }
             }
@@ -390,7 +392,7 @@ impl Group {
                 }
             }
             Event::Aborted { token: id } => {
-                if let Some(Waiting::Proposal(origin) | Waiting::Read(origin, _)) =
+                if let Some(Waiting::Proposal(origin, _) | Waiting::Read(origin, _)) =
                     self.waiting.remove(&id)
                 {
                     self.refuse(origin.asker, Refusal::NotLeader(self.replica.leader()));
@@ -432,11 +434,25 @@ impl Group {
     ) -> Result<T> {
         let (leader, tenure, applied_index) =
             (self.node, self.tenure, self.replica.applied_index());
+        let oldest = self.waiting.values().find_map(|waiting| match waiting {
+            Waiting::Proposal(_, made) => Some(*made),
+            _ => None,
+        });
+        let backlog = tenure.saturating_sub(oldest.unwrap_or(tenure));
         let (service, members) = (self.service.as_mut(), &self.replica.members());
         self.replica.with_rows(|rows: &dyn Rows| {
             call(
                 service,
-                &View { rows, leader, applied_index, members, now, tenure, overdue: false },
+                &View {
+                    rows,
+                    leader,
+                    applied_index,
+                    members,
+                    now,
+                    tenure,
+                    backlog,
+                    overdue: false,
+                },
             )
         })
     }

@@ -30,6 +30,8 @@ pub struct View<'a> {
     pub now: Duration,
     /// How long this term has lasted, counted in ticks so that a pause of the node adds nothing.
     pub tenure: Duration,
+    /// How much of that has passed since the oldest proposal that has not been applied was made.
+    pub backlog: Duration,
     /// The request has been held for as long as it can be.
     pub overdue: bool,
 }

@@ -84,6 +84,7 @@ impl Coherence {
     }
 
     fn touch_all(&mut self, view: &View, session: u64, all: impl Iterator<Item = Touch>) -> bool {
+        self.leases.backlog = view.backlog;
         all.filter(|&touch| !self.leases.touch(session, touch, view.tenure)).count() == 0
     }
 
@@ -216,6 +217,7 @@ impl Coherence {
         inode: &mut Inode,
     ) -> Result<()> {
         if write_leases::rival(view.rows, header, session, inode.cover())?.is_none() {
+            self.leases.backlog = view.backlog;
             self.leases.grant(session, inode, view.tenure);
         }
         Ok(())
@@ -227,6 +229,7 @@ impl Coherence {
             self.leases.restart_all();
         }
         self.recalled.retain(|_, then| *then + CONTENDED_FOR > view.tenure);
+        self.leases.backlog = view.backlog;
         self.leases.tidy(view.tenure, is_live);
     }
 }

@@ -35,6 +35,8 @@ pub struct ReadLeases {
     /// By inode and session: the number of a recall that is not done, and when it won't matter.
     owed: BTreeMap<(u64, u64), (u64, Duration)>,
     changing: BTreeMap<u64, Change>,
+    /// As in the view. Time does not count toward quiet while a change may yet be applied.
+    pub backlog: Duration,
     /// Something that a held request may be waiting for has happened.
     pub progressed: bool,
 }
@@ -141,6 +143,10 @@ impl ReadLeases {
         self.progressed = true;
     }
 
+    fn recent_change(&self, inode: u64, now: Duration) -> Option<&Change> {
+        self.changing.get(&inode).filter(|change| change.until + self.backlog > now)
+    }
+
     fn rivals(&self, subject: u64, changer: u64) -> Vec<u64> {
         let holders = self.held.range(sessions_of(subject)).map(|&(_, session)| session);
         holders.filter(|&session| session != changer).collect()
@@ -150,7 +156,7 @@ impl ReadLeases {
     /// outcome. Returns whether none of them can still be using it.
     pub fn touch(&mut self, changer: u64, touch: Touch, now: Duration) -> bool {
         let Touch { inode, directory } = touch;
-        let earlier = self.changing.get(&inode).filter(|it| it.until > now).map(|it| it.by);
+        let earlier = self.recent_change(inode, now).map(|it| it.by);
         let by = earlier.is_none_or(|by| by == Some(changer)).then_some(changer);
         self.changing.insert(inode, Change { until: now + QUIET, by });
 
@@ -173,8 +179,7 @@ impl ReadLeases {
     /// Marks the inode as leased to the session, if it can be.
     pub fn grant(&mut self, session: u64, inode: &mut Inode, now: Duration) {
         let subject = inode.cover();
-        let is_busy =
-            |id| self.changing.get(&id).is_some_and(|it| it.until > now && it.by != Some(session));
+        let is_busy = |id| self.recent_change(id, now).is_some_and(|it| it.by != Some(session));
         // An orphan is freed with no recall.
         if inode.links == 0 || is_busy(inode.id) || is_busy(subject) {
             return;
@@ -196,7 +201,7 @@ impl ReadLeases {
 
     /// Forgets what no longer matters, and the sessions that have ended.
     pub fn tidy(&mut self, now: Duration, is_live: impl Fn(u64) -> bool) {
-        self.changing.retain(|_, change| change.until > now);
+        self.changing.retain(|_, change| change.until + self.backlog > now);
         self.owed.retain(|_, (_, expires)| *expires > now);
         let ended: Vec<u64> = self.holders.keys().copied().filter(|&id| !is_live(id)).collect();
         ended.into_iter().for_each(|session| self.dismiss(session));
@@ -264,6 +269,18 @@ mod tests {
         // The directory's recall also stands for its files.
         assert!(!leases.touch(WRITER, Touch::of(&file(20)), NOW + LEASE_TERM));
         assert!(leases.touch(WRITER, touch, NOW + LEASE_WAIT));
+    }
+
+    #[test]
+    fn nothing_is_leased_while_a_change_to_it_is_slow_to_commit() {
+        let (mut leases, later) = (with_a_reader(), NOW + QUIET * 3);
+        assert!(leases.touch(WRITER, Touch::of_directory(77), NOW));
+        leases.backlog = later - NOW;
+        leases.tidy(later, |_| true);
+        let changed = Inode { parent: 77, ..file(30) };
+        assert!(!is_granted(&mut leases, READER, changed.clone(), later));
+        leases.backlog = Duration::ZERO;
+        assert!(is_granted(&mut leases, READER, changed, later));
     }
 
     #[test]
