@@ -148,7 +148,14 @@ pub fn run(Command::Status { path, json }: &Command, config: &config::Flag) -> R
         Some((path, _)) => status.add_host(&Host::of(path, config)?)?,
         None => {
             Host::all_with_caches().iter().try_for_each(|host| status.add_host(host))?;
-            config.client().iter().try_for_each(|client| status.add_folders(&client.tier()))?;
+            match config.client() {
+                Ok(client) => status.add_folders(&client.tier())?,
+                // A mount's users need no config, and may have no right to it.
+                Err(error) if status.drives.is_empty() && config.client_path().is_ok() => {
+                    return Err(error);
+                }
+                Err(_) => {}
+            }
             ensure!(
                 !status.drives.is_empty(),
                 "no mount here has a cache; mount with --cache-dir, or name a cache's folder"

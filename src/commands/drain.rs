@@ -32,15 +32,12 @@ pub fn run(args: &Args) -> Result<()> {
     if args.accept_loss {
         return Ok(host.ask(Kind::Drain(Drain { marks: None, accepts_loss: true })).map(drop)?);
     }
-    // First, since waiting for those would have them cancelled.
-    let tier = host.ask(Kind::GetTier(Default::default())).ok().and_then(|answer| answer.tier);
-    let idle_bytes: u64 =
-        tier.iter().flat_map(|it| &it.drives).map(|it| it.idle_original_bytes).sum();
-    ensure!(
-        idle_bytes == 0,
-        "the cache has {} of originals that no mount is draining; mount with --write-back and that --cache-dir",
-        size(idle_bytes)
-    );
+    // Waiting for idle originals would have them cancelled. A mount that writes back may be draining some all
+    // the same, from a drive that came too late for it to lock.
+    let statistics = host.ask(Kind::GetStatistics(Default::default()))?.statistics;
+    if statistics.is_none_or(|it| it.backlog.is_none()) {
+        check_no_idle_originals(&host)?;
+    }
     let (mut marks, mut moved) = (None, (0, began));
     let drained = loop {
         let Draining { marks: given, is_done, backlog, waiting, progress } =
@@ -68,5 +65,19 @@ pub fn run(args: &Args) -> Result<()> {
         }
     };
     bar.finish_and_clear();
-    drained.with_context(|| format!("not all that was written to {} is saved", args.path.display()))
+    drained
+        .with_context(|| format!("not all that was written to {} is saved", args.path.display()))?;
+    check_no_idle_originals(&host)
+}
+
+fn check_no_idle_originals(host: &Host) -> Result<()> {
+    let tier = host.ask(Kind::GetTier(Default::default())).ok().and_then(|answer| answer.tier);
+    let idle_bytes: u64 =
+        tier.iter().flat_map(|it| &it.drives).map(|it| it.idle_original_bytes).sum();
+    ensure!(
+        idle_bytes == 0,
+        "the cache has {} of originals that no mount is draining; mount with --write-back and that --cache-dir",
+        size(idle_bytes)
+    );
+    Ok(())
 }
