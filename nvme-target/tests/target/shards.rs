@@ -89,7 +89,9 @@ fn a_restarted_target_serves_the_same_shards_on_the_same_port() {
     let (to, mut client) = (address(&target, 0), Client::node());
     (1..4).for_each(|stripe| client.check_round_trip(to, stripe, 1 << 20));
     client.call(to, delete(shard(2))).unwrap();
-    let usage = target.usage();
+    let mut usage = target.usage();
+    let traffic = std::mem::take(&mut usage[0].traffic);
+    assert_eq!((traffic.gets, traffic.read_bytes, traffic.written_bytes), (3, 3 << 20, 3 << 20));
     drop(target);
 
     let drives = vec![Drive::open(&path, CLUSTER).unwrap()];

@@ -167,7 +167,7 @@ fn a_device_riddled_with_small_holes_still_takes_the_largest_shards() {
     assert!(large >= 3 && usage.capacity_bytes - usage.used_bytes < 1025 * 4096);
 
     let mut bench = bench.after_power_cut();
-    assert_eq!(bench.store.usage(), usage);
+    assert_eq!(bench.store.usage(), crate::DeviceUsage { traffic: Default::default(), ..usage });
     assert!(
         bench.get(1 << 64, 5000, 3 << 20).unwrap() == data(0, MAX_SHARD_BYTES)[5000..][..3 << 20]
     );
