@@ -5,6 +5,7 @@ here=$(dirname "$(realpath "$0")")
 # shellcheck source=tests/guest/common.sh
 source "$here/../common.sh"
 
+modprobe -a nvme xfs
 wait_for "the drive" test -b /dev/nvme0n1
 mkfs.xfs -q /dev/nvme0n1
 mkdir xfs
