@@ -84,8 +84,7 @@ impl Coherence {
     }
 
     fn touch_all(&mut self, view: &View, session: u64, all: impl Iterator<Item = Touch>) -> bool {
-        self.leases.backlog = view.backlog;
-        all.filter(|&touch| !self.leases.touch(session, touch, view.tenure)).count() == 0
+        all.filter(|&touch| !self.leases.touch(session, touch, view.into())).count() == 0
     }
 
     /// Starts the recalls that the batch needs. If all of it must wait, it is left as it is.
@@ -217,8 +216,7 @@ impl Coherence {
         inode: &mut Inode,
     ) -> Result<()> {
         if write_leases::rival(view.rows, header, session, inode.cover())?.is_none() {
-            self.leases.backlog = view.backlog;
-            self.leases.grant(session, inode, view.tenure);
+            self.leases.grant(session, inode, view.into());
         }
         Ok(())
     }
@@ -229,7 +227,6 @@ impl Coherence {
             self.leases.restart_all();
         }
         self.recalled.retain(|_, then| *then + CONTENDED_FOR > view.tenure);
-        self.leases.backlog = view.backlog;
-        self.leases.tidy(view.tenure, is_live);
+        self.leases.tidy(view.into(), is_live);
     }
 }

@@ -13,6 +13,7 @@ use sluicefs_proto::message::{Inode, Recall, Recalls, Watch};
 use sluicefs_raft::TICK;
 
 use super::reach::Touch;
+use crate::service::View;
 
 /// A term as the leader counts it. The margin covers a tick's rounding and the clocks' drift.
 pub const LEASE_WAIT: Duration = LEASE_TERM.saturating_add(TICK.saturating_mul(2));
@@ -35,8 +36,6 @@ pub struct ReadLeases {
     /// By inode and session: the number of a recall that is not done, and when it won't matter.
     owed: BTreeMap<(u64, u64), (u64, Duration)>,
     changing: BTreeMap<u64, Change>,
-    /// As in the view. Time does not count toward quiet while a change may yet be applied.
-    pub backlog: Duration,
     /// Something that a held request may be waiting for has happened.
     pub progressed: bool,
 }
@@ -54,6 +53,26 @@ struct Change {
     until: Duration,
     /// `None` if more than one session is changing it.
     by: Option<u64>,
+}
+
+impl Change {
+    /// Time does not count toward quiet while a change may yet be applied.
+    fn is_recent(&self, now: Moment) -> bool {
+        self.until + now.backlog > now.tenure
+    }
+}
+
+/// The times of a [`View`].
+#[derive(Clone, Copy)]
+pub struct Moment {
+    tenure: Duration,
+    backlog: Duration,
+}
+
+impl From<&View<'_>> for Moment {
+    fn from(view: &View) -> Self {
+        Self { tenure: view.tenure, backlog: view.backlog }
+    }
 }
 
 fn sessions_of(inode: u64) -> RangeInclusive<(u64, u64)> {
@@ -143,8 +162,8 @@ impl ReadLeases {
         self.progressed = true;
     }
 
-    fn recent_change(&self, inode: u64, now: Duration) -> Option<&Change> {
-        self.changing.get(&inode).filter(|change| change.until + self.backlog > now)
+    fn recent_change(&self, inode: u64, now: Moment) -> Option<&Change> {
+        self.changing.get(&inode).filter(|change| change.is_recent(now))
     }
 
     fn rivals(&self, subject: u64, changer: u64) -> Vec<u64> {
@@ -154,11 +173,11 @@ impl ReadLeases {
 
     /// Recalls what covers the inode from all but its changer, who learns of the change from its
     /// outcome. Returns whether none of them can still be using it.
-    pub fn touch(&mut self, changer: u64, touch: Touch, now: Duration) -> bool {
+    pub fn touch(&mut self, changer: u64, touch: Touch, now: Moment) -> bool {
         let Touch { inode, directory } = touch;
         let earlier = self.recent_change(inode, now).map(|it| it.by);
         let by = earlier.is_none_or(|by| by == Some(changer)).then_some(changer);
-        self.changing.insert(inode, Change { until: now + QUIET, by });
+        self.changing.insert(inode, Change { until: now.tenure + QUIET, by });
 
         for session in self.rivals(inode, changer) {
             self.held.remove(&(inode, session));
@@ -173,11 +192,11 @@ impl ReadLeases {
         }
         let debts = [EVERYTHING, inode].into_iter().chain(directory);
         let mut debts = debts.flat_map(|id| self.owed.range(sessions_of(id)));
-        debts.all(|(&(_, debtor), &(_, expires))| debtor == changer || expires <= now)
+        debts.all(|(&(_, debtor), &(_, expires))| debtor == changer || expires <= now.tenure)
     }
 
     /// Marks the inode as leased to the session, if it can be.
-    pub fn grant(&mut self, session: u64, inode: &mut Inode, now: Duration) {
+    pub fn grant(&mut self, session: u64, inode: &mut Inode, now: Moment) {
         let subject = inode.cover();
         let is_busy = |id| self.recent_change(id, now).is_some_and(|it| it.by != Some(session));
         // An orphan is freed with no recall.
@@ -200,9 +219,9 @@ impl ReadLeases {
     }
 
     /// Forgets what no longer matters, and the sessions that have ended.
-    pub fn tidy(&mut self, now: Duration, is_live: impl Fn(u64) -> bool) {
-        self.changing.retain(|_, change| change.until + self.backlog > now);
-        self.owed.retain(|_, (_, expires)| *expires > now);
+    pub fn tidy(&mut self, now: Moment, is_live: impl Fn(u64) -> bool) {
+        self.changing.retain(|_, change| change.is_recent(now));
+        self.owed.retain(|_, (_, expires)| *expires > now.tenure);
         let ended: Vec<u64> = self.holders.keys().copied().filter(|&id| !is_live(id)).collect();
         ended.into_iter().for_each(|session| self.dismiss(session));
     }
@@ -216,13 +235,17 @@ mod tests {
 
     const READER: u64 = 1;
     const WRITER: u64 = 2;
-    const NOW: Duration = Duration::from_secs(10);
+    const NOW: Moment = after(Duration::ZERO);
+
+    const fn after(time: Duration) -> Moment {
+        Moment { tenure: Duration::from_secs(10).saturating_add(time), backlog: Duration::ZERO }
+    }
 
     fn file(id: u64) -> Inode {
         Inode { id, mode: mode::FILE, links: 1, parent: 9, ..Inode::default() }
     }
 
-    fn is_granted(leases: &mut ReadLeases, session: u64, mut inode: Inode, now: Duration) -> bool {
+    fn is_granted(leases: &mut ReadLeases, session: u64, mut inode: Inode, now: Moment) -> bool {
         leases.grant(session, &mut inode, now);
         inode.lease != 0
     }
@@ -240,7 +263,7 @@ mod tests {
         let mut leases = ReadLeases::new(1);
         for session in [READER, WRITER] {
             leases.admit(session, Duration::ZERO);
-            leases.renew(session, NOW);
+            leases.renew(session, NOW.tenure);
             answer(&mut leases, session);
         }
         assert!(is_granted(&mut leases, READER, file(20), NOW));
@@ -258,28 +281,27 @@ mod tests {
         assert!(is_granted(&mut leases, WRITER, file(20), NOW));
         // Now the first changer is in the second's way.
         assert!(!leases.touch(READER, touch, NOW));
-        assert!(is_granted(&mut leases, READER, file(20), NOW + QUIET));
+        assert!(is_granted(&mut leases, READER, file(20), after(QUIET)));
     }
 
     #[test]
     fn a_holder_that_renews_but_never_answers_delays_a_change_by_one_term() {
         let (mut leases, touch) = (with_a_reader(), Touch::of_directory(9));
         assert!(!leases.touch(WRITER, touch, NOW));
-        assert_eq!(leases.renew(READER, NOW + LEASE_TERM).unwrap().recalls.len(), 1);
+        assert_eq!(leases.renew(READER, NOW.tenure + LEASE_TERM).unwrap().recalls.len(), 1);
         // The directory's recall also stands for its files.
-        assert!(!leases.touch(WRITER, Touch::of(&file(20)), NOW + LEASE_TERM));
-        assert!(leases.touch(WRITER, touch, NOW + LEASE_WAIT));
+        assert!(!leases.touch(WRITER, Touch::of(&file(20)), after(LEASE_TERM)));
+        assert!(leases.touch(WRITER, touch, after(LEASE_WAIT)));
     }
 
     #[test]
     fn nothing_is_leased_while_a_change_to_it_is_slow_to_commit() {
-        let (mut leases, later) = (with_a_reader(), NOW + QUIET * 3);
+        let (mut leases, later) = (with_a_reader(), after(QUIET * 3));
         assert!(leases.touch(WRITER, Touch::of_directory(77), NOW));
-        leases.backlog = later - NOW;
-        leases.tidy(later, |_| true);
+        let behind = Moment { backlog: QUIET * 3, ..later };
+        leases.tidy(behind, |_| true);
         let changed = Inode { parent: 77, ..file(30) };
-        assert!(!is_granted(&mut leases, READER, changed.clone(), later));
-        leases.backlog = Duration::ZERO;
+        assert!(!is_granted(&mut leases, READER, changed.clone(), behind));
         assert!(is_granted(&mut leases, READER, changed, later));
     }
 
