@@ -9,6 +9,7 @@ mod checks;
 mod doubles;
 mod faults;
 mod losses;
+mod record;
 mod scenarios;
 mod world;
 
@@ -18,9 +19,11 @@ use std::{env, panic, thread};
 
 use parking_lot::Mutex;
 
+use crate::record::Record;
 use crate::world::{Event, Report, Settings, World};
 
 const SEEDS_VARIABLE: &str = "SLUICEFS_SIM_SEEDS";
+const RECORD_VARIABLE: &str = "SLUICEFS_SIM_RECORD";
 const DEFAULT_SEEDS: Range<u64> = 0..200;
 /// Each kind of event must happen in at least this many of the default seeds.
 const MIN_SEEDS_PER_EVENT: usize = 3;
@@ -33,10 +36,14 @@ fn parse_seeds(text: &str) -> Option<Range<u64>> {
     Some(first.trim().parse().ok()?..end.trim().parse().ok()?).filter(|seeds| !seeds.is_empty())
 }
 
-fn run(seed: u64, is_verbose: bool) -> Report {
+fn run(seed: u64, is_verbose: bool, record: Option<&Record>) -> Report {
     let first = World::run(Settings { is_verbose, ..Settings::drawn(seed) }, checks::run_all);
-    let second = World::run(Settings::drawn(seed), checks::run_all);
-    assert_eq!(first, second, "the seed does not replay exactly");
+    if let Some(record) = record {
+        assert!(record.agrees(seed, first.hash), "the seed does not replay as it was recorded");
+    } else {
+        let second = World::run(Settings::drawn(seed), checks::run_all);
+        assert_eq!(first, second, "the seed does not replay exactly");
+    }
     first
 }
 
@@ -47,6 +54,7 @@ fn every_seed_keeps_the_promises_and_replays_exactly() {
             panic!("{SEEDS_VARIABLE}={text:?} names no seeds; give a count, or a range like 7..8")
         })
     });
+    let record = env::var_os(RECORD_VARIABLE).map(|path| Record::open(path.as_ref()));
     let is_verbose = seeds.end - seeds.start == 1;
     let (remaining, failures) = (Mutex::new(seeds.clone()), Mutex::new(BTreeMap::new()));
     let reports = Mutex::new(Vec::new());
@@ -55,7 +63,7 @@ fn every_seed_keeps_the_promises_and_replays_exactly() {
         for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
             scope.spawn(|| {
                 while let Some(seed) = next() {
-                    match panic::catch_unwind(|| run(seed, is_verbose)) {
+                    match panic::catch_unwind(|| run(seed, is_verbose, record.as_ref())) {
                         Ok(report) => reports.lock().push(report),
                         Err(cause) => drop(failures.lock().insert(seed, describe(seed, &*cause))),
                     }
