@@ -106,17 +106,26 @@ def drop_caches() -> None:
     Path("/proc/sys/vm/drop_caches").write_text("3")
 
 
+def command_line(about: str, free_gib: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=about)
+    parser.add_argument("dir", type=Path, help=f"a folder with {free_gib} GiB free")
+    parser.add_argument("--sluicefs", default="target/release/sluicefs", metavar="PATH")
+    return parser
+
+
+def start_watchdog() -> None:
+    """Ends a measure that hangs in a mount, by way of the clean-up that Ctrl-C gets."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.alarm(1800)
+
+
 def run_measures(about: str, measures: dict[str, Callable[[str, Path], str]]) -> int:
     """The command line of a script whose measures each take the binary and a folder."""
-    parser = argparse.ArgumentParser(description=about)
-    parser.add_argument("dir", type=Path, help="a folder with 32 GiB free")
+    parser = command_line(about, free_gib=32)
     parser.add_argument("--only", choices=measures, action="append", help="may be repeated")
-    parser.add_argument("--sluicefs", default="target/release/sluicefs", metavar="PATH")
     args = parser.parse_args()
-    # Ends a measure that hangs in a mount, by way of the clean-up that Ctrl-C gets.
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
     for name in args.only or measures:
-        signal.alarm(1800)
+        start_watchdog()
         try:
             print(f"{name:12}{measures[name](args.sluicefs, args.dir)}", flush=True)
         except OSError as error:

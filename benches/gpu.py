@@ -1,9 +1,7 @@
 #!/usr/bin/env python3
 """Measures reads into a GPU and writes from it, beside the ways through the host. Needs root."""
 
-import argparse
 import os
-import signal
 import statistics
 import zlib
 from collections.abc import Callable
@@ -13,7 +11,7 @@ import safetensors.torch
 import sluicefs
 import sluicefs.safetensors
 import torch
-from dev_cluster import GIB, cluster, drop_caches, seconds
+from dev_cluster import GIB, cluster, command_line, drop_caches, seconds, start_watchdog
 
 SIZE = 2 * GIB
 TENSORS = 64
@@ -104,14 +102,10 @@ def weights(fs: sluicefs.FileSystem, mount: Path, data: torch.Tensor, rounds: in
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("dir", type=Path, help="a folder with 48 GiB free")
+    parser = command_line(__doc__, free_gib=48)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--sluicefs", default="target/release/sluicefs", metavar="PATH")
     args = parser.parse_args()
-    # Ends a run that hangs in a mount, by way of the clean-up that Ctrl-C gets.
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.alarm(1800)
+    start_watchdog()
     data = torch.randint(256, (SIZE,), dtype=torch.uint8, device="cuda")
     for measure in (reads, weights, writes):
         with (

@@ -1,11 +1,9 @@
 #!/usr/bin/env python3
 """Measures the Python package beside a mount of the same cluster. Needs root and fio."""
 
-import argparse
 import json
 import mmap
 import random
-import signal
 import statistics
 import subprocess
 import time
@@ -16,7 +14,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import sluicefs
-from dev_cluster import Cluster, cluster, cpu_seconds, drop_caches, proc
+from dev_cluster import (
+    Cluster,
+    cluster,
+    command_line,
+    cpu_seconds,
+    drop_caches,
+    proc,
+    start_watchdog,
+)
 
 MIB = 1 << 20
 SMALL_BYTES = 20_000
@@ -138,14 +144,10 @@ def small(dev: Cluster, fs: sluicefs.FileSystem, count: int, rounds: int) -> Non
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("dir", type=Path, help="a folder with 10 GiB free")
+    parser = command_line(__doc__, free_gib=10)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--sluicefs", default="target/release/sluicefs", metavar="PATH")
     args = parser.parse_args()
-    # Ends a run that hangs in a mount, by way of the clean-up that Ctrl-C gets.
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.alarm(1800)
+    start_watchdog()
     with (
         cluster(args.sluicefs, args.dir) as dev,
         sluicefs.connect("default", dev.folder / "client.toml") as fs,
