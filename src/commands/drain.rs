@@ -32,8 +32,8 @@ pub fn run(args: &Args) -> Result<()> {
     if args.accept_loss {
         return Ok(host.ask(Kind::Drain(Drain { marks: None, accepts_loss: true })).map(drop)?);
     }
-    // Waiting for idle originals would have them cancelled. A mount that writes back may be draining some all
-    // the same, from a drive that came too late for it to lock.
+    // Waiting for idle originals would have them cancelled. A mount that writes back may yet take some up,
+    // from a drive that has only just come, so it is asked about them at the end.
     let statistics = host.ask(Kind::GetStatistics(Default::default()))?.statistics;
     if statistics.is_none_or(|it| it.backlog.is_none()) {
         check_no_idle_originals(&host)?;

@@ -100,6 +100,9 @@ fn a_drive_that_is_late_to_mount_loses_nothing() {
     fs::rename(rig.path("away"), rig.path("drive")).unwrap();
     rig.run(&["drain", "w"]);
     names.iter().for_each(|name| assert_same(&rig.get(name), &pattern(1, 4 * MIB)));
+    // Otherwise what is written there from now on would pass for idle.
+    let lock = files_in(rig.path("drive")).into_iter().find(|path| path.ends_with("lock"));
+    File::open(lock.unwrap()).unwrap().try_lock_shared().unwrap_err();
 }
 
 /// Four ranks with a group and a folder of their own.

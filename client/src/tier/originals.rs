@@ -136,13 +136,20 @@ pub struct OriginalFiles {
     folder: Arc<str>,
     /// The drive of each stripe that has been written or listed.
     homes: Arc<Mutex<BTreeMap<StripeId, usize>>>,
+    /// Those of the drives that were mounted after the claim was taken.
+    late_locks: Arc<Mutex<Vec<File>>>,
 }
 
 impl OriginalFiles {
     /// `filesystem` is the nonce of its record.
     pub fn new(options: &TierOptions, filesystem: u64, drainer: u64) -> Self {
         let folder = format!("{}{drainer:016x}", prefix_of(filesystem)).into();
-        Self { drives: drives_of(options), folder, homes: Arc::default() }
+        Self {
+            drives: drives_of(options),
+            folder,
+            homes: Arc::default(),
+            late_locks: Arc::default(),
+        }
     }
 
     /// Stripes take the drives in turn.
@@ -241,7 +248,13 @@ impl Originals for OriginalFiles {
 
     fn list(&self) -> BoxFuture<'static, Vec<StripeId>> {
         let list = |drive| {
-            self.on(drive, |_, folders| folders.and_then(|(folder, _)| stripes_in(&folder)))
+            let late_locks = Arc::clone(&self.late_locks);
+            self.on(drive, move |_, folders| {
+                let (folder, _) = folders?;
+                let lock = folder.open(LOCK, OFlags::RDWR).ok().filter(|it| it.try_lock().is_ok());
+                late_locks.lock().extend(lock);
+                stripes_in(&folder)
+            })
         };
         let (lists, homes) = (join_all((0..self.drives.len()).map(list)), Arc::clone(&self.homes));
         async move {
