@@ -61,6 +61,33 @@ struct PinRow {
     expires: Option<u64>,
 }
 
+impl From<TierDrive> for DriveRow {
+    fn from(drive: TierDrive) -> Self {
+        Self {
+            path: printable(&drive.path),
+            fault: Some(drive.fault).filter(|fault| !fault.is_empty()),
+            copy_bytes: drive.copy_bytes,
+            room_bytes: drive.room_bytes,
+            original_bytes: drive.original_bytes,
+            idle_original_bytes: drive.idle_original_bytes,
+        }
+    }
+}
+
+impl From<Pin> for PinRow {
+    fn from(pin: Pin) -> Self {
+        Self {
+            path: printable(&pin.path),
+            job: Some(pin.job).filter(|job| !job.is_empty()),
+            uid: pin.uid,
+            shard: format!("{}/{}", pin.shard, pin.shards),
+            files: pin.files,
+            bytes: pin.bytes,
+            expires: Some(pin.expires).filter(|&it| it > 0),
+        }
+    }
+}
+
 impl Status {
     /// Mounts may share drives, and each then tells of them.
     fn add(&mut self, page: impl Fn(u32) -> Result<TierState>) -> Result<()> {
@@ -68,41 +95,13 @@ impl Status {
         loop {
             let TierState { drives, pins, has_more_pins } = page(skipped)?;
             skipped += u32::try_from(pins.len())?;
-            for TierDrive {
-                path,
-                fault,
-                copy_bytes,
-                room_bytes,
-                original_bytes,
-                idle_original_bytes,
-            } in drives
-            {
-                let (path, fault) =
-                    (printable(&path), Some(fault).filter(|fault| !fault.is_empty()));
-                match self.drives.iter_mut().find(|known| known.path == path) {
-                    Some(known) => known.fault = known.fault.take().or(fault),
-                    None => self.drives.push(DriveRow {
-                        path,
-                        fault,
-                        copy_bytes,
-                        room_bytes,
-                        original_bytes,
-                        idle_original_bytes,
-                    }),
+            for row in drives.into_iter().map(DriveRow::from) {
+                match self.drives.iter_mut().find(|known| known.path == row.path) {
+                    Some(known) => known.fault = known.fault.take().or(row.fault),
+                    None => self.drives.push(row),
                 }
             }
-            for Pin { path, job, uid, expires, shard, shards, files, bytes, .. } in pins {
-                let (job, expires) =
-                    (Some(job).filter(|job| !job.is_empty()), Some(expires).filter(|&it| it > 0));
-                let row = PinRow {
-                    path: printable(&path),
-                    job,
-                    uid,
-                    shard: format!("{shard}/{shards}"),
-                    files,
-                    bytes,
-                    expires,
-                };
+            for row in pins.into_iter().map(PinRow::from) {
                 if !self.pins.contains(&row) {
                     self.pins.push(row);
                 }

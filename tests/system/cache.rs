@@ -2,7 +2,8 @@
 
 use std::fs::{self, File};
 use std::io::Read;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, PermissionsExt, chown};
+use std::process::Stdio;
 
 use rustix::fs::Advice;
 use rustix::mount::MountFlags;
@@ -11,7 +12,7 @@ use sluicefs_proto::limits::REPORT_INTERVAL;
 
 use crate::machine;
 use crate::mounts::files_in;
-use crate::rig::{MIB, Rig, assert_same, mounted, pattern, wait_for};
+use crate::rig::{BINARY, MIB, Rig, Running, assert_same, mounted, pattern, wait_for};
 
 const CACHED: &[&str] = &["--cache-dir", "one", "--cache-dir", "two"];
 
@@ -100,6 +101,81 @@ fn what_is_staged_is_read_from_no_node_by_any_mount_or_program_even_after_a_cras
     assert_eq!(total(&rig.json(&["cache", "status", "e"]), "copy_bytes"), 0);
     rig.assert_refused(&["unstage", "e/set"], &["no pin"]);
     rig.assert_refused(&["stage", "a/set"], &["--cache-dir"]);
+}
+
+#[test]
+fn a_stage_shows_its_progress_and_after_a_crash_fetches_only_the_rest() {
+    if !(machine::can_mount() && machine::can_run(&["script", "--version"])) {
+        return;
+    }
+    let mut rig = Rig::started(&["--protection", "1x"]);
+    let (sizes, first) = (dataset(&rig, vec![MIB; 48]), rig.mount("c", CACHED));
+    // What only this node has can't be fetched, so the stage stops part of the way.
+    rig.kill_nodes(&[3]);
+    let line = format!("stty cols 100 rows 24; exec '{BINARY}' stage c/set");
+    let mut terminal = rig.program("script", &["--quiet", "--flush", "-c", &line, "screen"]);
+    let stage = Running(terminal.env("TERM", "xterm").stdout(Stdio::null()).spawn().unwrap());
+    wait_for("progress", || {
+        fs::read_to_string(rig.path("screen")).ok()?.contains(" MiB/48.00 MiB").then_some(())
+    });
+    drop((first, stage));
+
+    rig.restart_nodes(&[3]);
+    let (_second, count) = (rig.mount("e", CACHED), &mut served_bytes(&rig));
+    let rest = served_during(&rig, count, || drop(rig.run(&["stage", "e/set"])));
+    assert!((1 << 20..48 << 20).contains(&rest), "{rest}");
+    assert_eq!(served_during(&rig, count, || epoch(&rig, "e", &sizes, 1)), 0);
+}
+
+#[test]
+fn a_pin_keeps_its_room_until_its_time_is_up() {
+    let Some(rig) = mounted() else { return };
+    dataset(&rig, vec![MIB; 96]);
+    let _mount = rig.mount("c", &["--cache-dir", "one", "--cache-size", "64MiB"]);
+    let [first, second] = ["0/2", "1/2"].map(|shard| ["stage", "c/set", "--shard", shard]);
+    rig.run(&first);
+    rig.assert_refused(&second, &["room"]);
+    rig.run(&[&first[..], &["--ttl", "1s"]].concat());
+    wait_for("the pin to end", || {
+        (rig.json(&["cache", "status", "c"])["pins"] == json!([])).then_some(())
+    });
+    assert!(rig.say(&second).contains("48.0 MiB was fetched"));
+}
+
+#[test]
+fn a_groups_members_share_a_cache_but_not_their_pins_and_others_get_nothing_from_it() {
+    const TEAM: u32 = 4242;
+    if !(machine::is_root() && machine::can_mount() && machine::can_run(&["setpriv", "--version"]))
+    {
+        return;
+    }
+    let rig = Rig::started(&[]);
+    dataset(&rig, vec![MIB; 4]);
+    fs::create_dir(rig.path("shared")).unwrap();
+    chown(rig.path("shared"), None, Some(TEAM)).unwrap();
+    rig.configure("d/client.toml", &format!("cache_dir = {}", json!(rig.path("shared"))));
+    // The build folder may be closed to other users.
+    fs::copy(BINARY, rig.path("sluicefs")).unwrap();
+    for (path, mode) in [("", 0o755), ("d", 0o755), ("d/client.toml", 0o644), ("shared", 0o2770)] {
+        fs::set_permissions(rig.path(path), fs::Permissions::from_mode(mode)).unwrap();
+    }
+    let said_to = |user: u32, group: u32, arguments: &str| {
+        let line = format!("--reuid {user} --regid {user} --groups {group} ./sluicefs {arguments}");
+        let output = rig.output(rig.program("setpriv", &Vec::from_iter(line.split(' '))));
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+    };
+    for (user, group, arguments, expected) in [
+        (7, TEAM, "stage default:/set", "4.0 MiB was fetched"),
+        (8, TEAM, "unstage default:/set", "no pin"),
+        (8, TEAM, "stage default:/set", "0 B was fetched"),
+        (9, 9, "stage default:/set", "Permission denied"),
+        (7, TEAM, "unstage default:/set", "released 1 pin"),
+        (8, TEAM, "unstage default:/set --evict", "released 1 pin"),
+    ] {
+        let said = said_to(user, group, arguments);
+        assert!(said.contains(expected), "{user}, {arguments}: {said}");
+    }
+    assert_eq!(total(&rig.json(&["cache", "status", "shared"]), "copy_bytes"), 0);
 }
 
 #[test]
@@ -209,8 +285,7 @@ fn top_shows_what_is_read_and_where_from() {
     let (sizes, _mount) = (dataset(&rig, vec![MIB; 4]), rig.mount("c", CACHED));
     rig.run(&["stage", "c/set"]);
     let mut top = rig.command(&["top", "c", "--interval", "200ms", "--json"]);
-    let _top =
-        crate::rig::Running(top.stdout(File::create(rig.path("top")).unwrap()).spawn().unwrap());
+    let _top = Running(top.stdout(File::create(rig.path("top")).unwrap()).spawn().unwrap());
     let line = wait_for("a line with reads", || {
         epoch(&rig, "c", &sizes, 1);
         let text = rig.text("top");
