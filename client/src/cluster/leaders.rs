@@ -119,10 +119,13 @@ impl Cluster {
                 let (waited, mut cause) = (self.options().timeout, format!("{node}: {cause}"));
                 // The last try alone would blame the nodes for a wait that was another client's doing.
                 if !is_busy && held_up >= waited / 3 {
-                    cause = format!(
-                        "{cause}, after {} s of waiting for a busy leader or another client's lease",
-                        held_up.as_secs()
-                    );
+                    let holder = if drained.is_some() {
+                        "another host to drain"
+                    } else {
+                        "a busy leader or another client's lease"
+                    };
+                    cause =
+                        format!("{cause}, after {} s of waiting for {holder}", held_up.as_secs());
                 }
                 return Err(Error::NoAnswer { waited, cause });
             }

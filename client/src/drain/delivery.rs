@@ -1,6 +1,6 @@
 //! The task that stores promised stripes on the nodes, oldest first.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -26,6 +26,8 @@ const WAVE_CHUNKS: usize = 64;
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 /// An original that could not be read is tried again this often, in case its drive is back.
 const DAMAGE_INTERVAL: Duration = Duration::from_secs(60);
+/// What its own group deletes stands behind the drain.
+const NO_ROOM: &str = "the cluster's devices are full; add one, or delete something through a mount with no --write-back";
 const TICKET_REFRESH: Duration = Duration::from_secs(TICKET_TERM.as_secs() / 5);
 
 #[derive(Default)]
@@ -34,7 +36,8 @@ struct Task {
     ticket: Option<(u64, Duration)>,
     /// When the rate allows the next chunk.
     next_chunk: Mutex<Duration>,
-    damage_due: Option<Duration>,
+    /// When to ask the group about its promises again.
+    recheck_due: Option<Duration>,
     /// When an original was first found missing. Its drive may only be late to mount.
     missing_since: Option<Duration>,
 }
@@ -47,7 +50,10 @@ pub async fn keep_draining(client: Weak<Client>) {
         let (work, clock) = (drain.work.listen(), Arc::clone(&client.cluster.environment().clock));
         let stepped = task.step(&client, &drain).await;
         drop(client);
-        let fault = stepped.as_ref().err().map(|error| format!("can't drain for now: {error}"));
+        let fault = stepped.as_ref().err().map(|error| match error {
+            Error::NoSpace => format!("can't drain for now: {NO_ROOM}"),
+            error => format!("can't drain for now: {error}"),
+        });
         if std::mem::replace(&mut drain.state.lock().fault, fault.clone()) != fault {
             fault.inspect(|fault| tracing::warn!("{fault}"));
         }
@@ -66,9 +72,10 @@ pub async fn keep_draining(client: Weak<Client>) {
 impl Task {
     /// Returns whether there may be more to do.
     async fn step(&mut self, client: &Arc<Client>, drain: &Drain) -> Result<bool> {
-        let retries_damage = self.damage_due.take_if(|due| *due <= client.now()).is_some();
-        if std::mem::take(&mut drain.state.lock().is_doubtful) || retries_damage {
-            drain.reconcile(client).await?;
+        let is_due = self.recheck_due.take_if(|due| *due <= client.now()).is_some();
+        let is_doubtful = std::mem::take(&mut drain.state.lock().is_doubtful);
+        if (is_doubtful || is_due) && !drain.reconcile(client).await? {
+            self.recheck_due = Some(client.now() + RETRY_DELAY);
         }
         let wave = drain.next_wave();
         let Some((last, _)) = wave.last() else { return Ok(false) };
@@ -99,7 +106,7 @@ impl Task {
                 && client.now()
                     < *self.missing_since.get_or_insert(client.now()) + drain.settings.grace;
             if stored.is_err() {
-                self.damage_due.get_or_insert(client.now() + DAMAGE_INTERVAL);
+                self.recheck_due.get_or_insert(client.now() + DAMAGE_INTERVAL);
             }
             let (id, session) = (StripeId(stripe.id), &session);
             endings.push(async move {
@@ -222,20 +229,21 @@ impl Drain {
     }
 
     /// Takes the group's word on what is promised, and removes the originals that never will be.
-    async fn reconcile(&self, client: &Client) -> Result<()> {
-        let mut unclaimed = BTreeSet::from_iter(self.settings.originals.list().await);
+    /// Returns false if a commit that was given up may yet be applied.
+    async fn reconcile(&self, client: &Client) -> Result<bool> {
+        let kept = self.settings.originals.list().await;
         // Only this task ends a promise, so one that is not filling now has had its commit sent.
-        let filling: BTreeSet<StripeId> = {
-            let state = self.state.lock();
-            unclaimed.extend(state.originals.keys());
-            state
-                .originals
-                .iter()
-                .filter(|(_, it)| matches!(it.stage, Stage::Filling))
-                .map(|(&id, _)| id)
-                .collect()
+        let (mut unclaimed, unknown): (Vec<StripeId>, Vec<StripeId>) = {
+            let all = &self.state.lock().originals;
+            let committed = all.iter().filter(|(_, it)| !matches!(it.stage, Stage::Filling));
+            (
+                committed.map(|(&id, _)| id).collect(),
+                kept.into_iter().filter(|id| !all.contains_key(id)).collect(),
+            )
         };
-        client.session().await?.fence().await?;
+        // The session's other calls may be waiting for turns that stand behind these promises.
+        let is_fenced = client.session().await?.try_fence().await?;
+        unclaimed.extend(unknown.into_iter().filter(|_| is_fenced));
         let mut promised = BTreeMap::new();
         loop {
             let after = promised.keys().next_back().map_or(0, |id: &StripeId| id.0);
@@ -253,7 +261,7 @@ impl Drain {
                 promised.insert(StripeId(stripe.id), (stripe, InodeId(promise.inode)));
             }
         }
-        unclaimed.retain(|id| !filling.contains(id) && !promised.contains_key(id));
+        unclaimed.retain(|id| !promised.contains_key(id));
         join_all(unclaimed.iter().map(|&id| self.settings.originals.remove(id))).await;
 
         let state = &mut *self.state.lock();
@@ -274,6 +282,6 @@ impl Drain {
         }
         state.is_known = true;
         self.moved.notify(usize::MAX);
-        Ok(())
+        Ok(is_fenced)
     }
 }

@@ -21,6 +21,7 @@ use crate::error::{Error, Result, malformed};
 
 /// The next batch waits no longer than this for the last, which may be held up by a lease.
 const TURN: Duration = Duration::from_millis(20);
+const FENCE_PATIENCE: Duration = Duration::from_millis(100);
 const BATCH_BYTES: usize = MAX_REQUEST_BYTES / 3;
 
 #[derive(Default)]
@@ -97,19 +98,30 @@ impl Session {
 
     /// Returns once the next batch will fence every operation so far that has not been applied.
     pub async fn wait_for_earlier(self: &Arc<Self>) -> Result<()> {
-        // It does nothing, but is numbered after all that is queued.
-        self.submit(&Caller::default(), Kind::Grant(Grant::default())).await?;
-        let next = self.state.lock().batches.next_sequence;
-        while self.state.lock().batches.unsettled.first().is_some_and(|&first| first < next) {
-            self.cluster.environment().clock.sleep(TURN).await;
-        }
+        self.wait_below(self.mark().await?).await;
         Ok(())
     }
 
-    /// Returns once every operation so far has been applied, or never will be.
-    pub async fn fence(self: &Arc<Self>) -> Result<()> {
-        self.wait_for_earlier().await?;
-        self.submit(&Caller::default(), Kind::Grant(Grant::default())).await.map(drop)
+    /// Returns whether every operation so far has now been applied, or never will be. It gives those that are
+    /// under way only a moment, since they may be waiting for its caller.
+    pub async fn try_fence(self: &Arc<Self>) -> Result<bool> {
+        let settling = self.wait_below(self.mark().await?);
+        match self.cluster.environment().within(FENCE_PATIENCE, settling).await {
+            Some(()) => self.mark().await.map(|_| true),
+            None => Ok(false),
+        }
+    }
+
+    /// Applies a batch that does nothing. Returns a sequence number above those of all that was queued.
+    async fn mark(self: &Arc<Self>) -> Result<u64> {
+        self.submit(&Caller::default(), Kind::Grant(Grant::default())).await?;
+        Ok(self.state.lock().batches.next_sequence)
+    }
+
+    async fn wait_below(&self, sequence: u64) {
+        while self.state.lock().batches.unsettled.first().is_some_and(|&first| first < sequence) {
+            self.cluster.environment().clock.sleep(TURN).await;
+        }
     }
 
     /// Applies the operation once, however often it has to be sent.

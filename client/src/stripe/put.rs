@@ -58,8 +58,7 @@ impl StripeIo {
                 return Ok(chunk);
             }
             let no_space = attempt.failed.values().any(|error| *error == ShardError::NoSpace);
-            let cause = attempt.failed.values().min_by_key(|error| **error != ShardError::Conflict);
-            let cause = cause.copied().unwrap_or(ShardError::Unreachable);
+            let cause = attempt.cause();
             if cause == ShardError::Conflict || !retry.pause().await {
                 let shard = self.shard(stripe, index, 0);
                 return Err(if no_space || full.is_some() && cause != ShardError::Conflict {
@@ -140,6 +139,14 @@ impl StripeIo {
 }
 
 impl Attempt {
+    /// A set can bear a device that has failed, so that is blamed last.
+    fn cause(&self) -> ShardError {
+        let rank = |error: &ShardError| {
+            (*error != ShardError::Conflict, *error == ShardError::DeviceFailed)
+        };
+        self.failed.values().copied().min_by_key(rank).unwrap_or(ShardError::Unreachable)
+    }
+
     /// The open set that can take the most shards; of those, the one that needs the fewest new
     /// puts; of those, the first in turn. A full device rules its sets out, rather than lower the
     /// protection.
@@ -227,6 +234,13 @@ mod tests {
     fn a_dead_device_in_every_set_is_borne_but_a_full_one_is_not() {
         assert_eq!(choose(COPIES, 0, &[1, 2], &[(3, ShardError::Unreachable)]), Some((0, 0b011)));
         assert_eq!(choose(COPIES, 0, &[1, 2], &[(3, ShardError::NoSpace)]), None);
+    }
+
+    #[test]
+    fn a_put_that_is_cut_off_does_not_blame_the_one_device_that_has_failed() {
+        let failed =
+            (1..).map(DeviceId).zip([ShardError::DeviceFailed, ShardError::Unreachable]).collect();
+        assert_eq!(Attempt { failed, ..Attempt::default() }.cause(), ShardError::Unreachable);
     }
 
     #[test]

@@ -52,6 +52,9 @@ pub async fn run_all(world: Arc<World>) {
         join_all(checks.into_iter().map(|check| world.executor.start(Process::HARNESS, check)));
     let loss = world.executor.start(Process::HARNESS, losses::inflict(world.clone()));
     faults::inflict(&world).await;
+    if world.settings.writes_back {
+        world.spawn(Process::HARNESS, progress::give_drains_room(world.clone()));
+    }
     progress::check_finishes(&world, join(running, loss)).await;
     convergence::check(&world).await;
 }

@@ -1,16 +1,17 @@
 //! Calls fail only when the faults justify it, and nothing is stuck.
 
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::{Either, pending, select};
-use sluicefs_client::{Error, Filesystem, Result};
+use sluicefs_client::{Error, Filesystem, InodeId, Result};
 use sluicefs_proto::limits::SESSION_TERM;
 use sluicefs_proto::message::request::Ask;
-use sluicefs_proto::message::{Code, RenewSession, Renewal};
+use sluicefs_proto::message::{Code, HostRequest, RenewSession, Renewal, host_request};
 use sluicefs_proto::shard::ShardError;
 
-use crate::world::{Client, DRAIN_GRACE, Event, FILESYSTEM_GROUP, World};
+use crate::world::{Client, DRAIN_GRACE, Event, FILESYSTEM_GROUP, USER, World};
 
 /// From the end of the faults to the end of every check's last round. It leaves room for a write
 /// to full devices, which waits until a dead client's session has let go of its space.
@@ -23,7 +24,29 @@ pub async fn check_finishes(world: &World, checks: impl Future) {
     assert!(finished, "calls are still waiting {FINISH_WITHIN:?} after the last fault");
 }
 
+/// A drain that has no room holds up its group's deletions, so it asks its operator for some.
+pub async fn give_drains_room(world: Arc<World>) {
+    loop {
+        world.sleep(Duration::from_secs(1)).await;
+        for side in 0..2 {
+            if world.client(side).await.lacks_room_to_drain().await {
+                world.note(format_args!("client {side} can't drain, and the devices grow"));
+                return *world.capacity_bytes.lock() = 1 << 30;
+            }
+        }
+    }
+}
+
 impl Client {
+    pub async fn lacks_room_to_drain(&self) -> bool {
+        let request =
+            HostRequest { kind: Some(host_request::Kind::GetStatistics(Default::default())) };
+        let answer =
+            self.start(|fs| async move { fs.serve(&USER, InodeId::ROOT, request).await }).await;
+        let backlog = answer.and_then(|it| it.unwrap().statistics?.backlog);
+        backlog.is_some_and(|it| it.fault.contains("devices are full"))
+    }
+
     /// Runs `work` in the client, and now and then drops it half-way. `None` means that any part of
     /// it may have happened, or may yet. An error that the faults don't justify fails the run.
     pub async fn call<T, F>(&self, what: &str, work: impl FnOnce(Filesystem) -> F) -> Option<T>

@@ -1,4 +1,4 @@
-//! A host is lost, or only restarts, with a checkpoint's shard still on its own drive.
+//! A host is lost, restarts or can't drain, with a checkpoint's shard still on its own drive.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -7,9 +7,9 @@ use std::time::Duration;
 use sluicefs_client::Error;
 use sluicefs_proto::message::Code;
 
-use super::play_with;
+use super::{ROOT, play_with};
 use crate::checks::write_back::{Reader, delete, save};
-use crate::world::{Client, DRAIN_GRACE, Machine, Settings, World};
+use crate::world::{Client, DRAIN_GRACE, Machine, Settings, USER, World};
 
 fn slow_drains(settings: Settings) -> Settings {
     Settings { writes_back: true, loses_hosts: true, drain_rate: Some(20_000), ..settings }
@@ -81,5 +81,21 @@ fn a_host_that_comes_back_too_late_drains_under_a_recovery_name() {
         world.start_client(0);
         world.wait_for("the drain", Duration::from_secs(10), || world.originals(0) == 0).await;
         assert_eq!(reader.load(".file.recovered-1").await.unwrap(), [7; 50_000]);
+    });
+}
+
+#[test]
+fn a_drain_that_has_failed_goes_on_while_its_own_mount_waits_for_a_turn_behind_it() {
+    play_with(slow_drains, |world, [first, second]| async move {
+        first.save("first", &[1; 50_000]).await.unwrap();
+        second.save("second", &[2; 100]).await.unwrap();
+        let room_bytes = std::mem::take(&mut *world.capacity_bytes.lock());
+        let waiting = first.run(|fs| async move { fs.unlink(&USER, ROOT, b"second").await });
+        world.sleep(Duration::from_secs(20)).await;
+        assert!(first.lacks_room_to_drain().await);
+        *world.capacity_bytes.lock() = room_bytes;
+        world.wait_for("the drain", Duration::from_secs(10), || world.originals(0) == 0).await;
+        waiting.await.unwrap();
+        assert_eq!(second.load("first").await.unwrap(), [1; 50_000]);
     });
 }

@@ -113,6 +113,8 @@ pub struct World {
     pub nodes: Vec<node::Node>,
     pub network: Mutex<network::Network>,
     pub faults: Mutex<Faults>,
+    /// Of each device. It starts as the settings say.
+    pub capacity_bytes: Mutex<u64>,
     clients: [Mutex<client::Slot>; 2],
     drives: [Mutex<Option<Arc<originals::LocalDrive>>>; 2],
     ticket_key: TicketKey,
@@ -135,6 +137,7 @@ impl World {
                 .collect(),
             network: Mutex::default(),
             faults: Mutex::default(),
+            capacity_bytes: Mutex::new(settings.capacity_bytes),
             clients: Default::default(),
             drives: Default::default(),
             ticket_key: TicketKey::derive(b"simulated"),

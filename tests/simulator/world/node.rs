@@ -203,7 +203,7 @@ impl World {
 
     fn node_report(&self, node: usize) -> NodeReport {
         let usage = self.nodes[node].target.lock().usage;
-        let (id, capacity_bytes) = (usage.id.0, self.settings.capacity_bytes);
+        let (id, capacity_bytes) = (usage.id.0, *self.capacity_bytes.lock());
         let node = message::Node {
             id: id_of(node).0,
             control_address: address_of(node).to_string(),

@@ -146,7 +146,7 @@ impl Target {
 impl World {
     /// What clients may yet put on the node's device.
     pub(super) fn free_bytes(&self, usage: DeviceUsage) -> u64 {
-        self.settings.capacity_bytes.saturating_sub(usage.used_bytes)
+        self.capacity_bytes.lock().saturating_sub(usage.used_bytes)
     }
 
     /// Takes a command that has reached `node`. If the node crashes meanwhile, it has no answer.
