@@ -76,12 +76,35 @@ impl<'a> Situation<'a> {
     /// `None` if there is nothing to be done for now. A remedy never leaves a chunk with fewer
     /// shards that can be read, and drops one that can't only for one that can.
     pub fn remedy(&self, chunk: Chunk, lot: u64, findings: &Findings) -> Option<Remedy> {
-        let (protection, standings) = (self.protection, self.standings);
         let from = *self.sets.get(&chunk.set)?;
-        let to = self.destination(from, lot)?;
+        // A move to a set that can't take every shard would leave good ones behind, so a bad one may
+        // be better replaced where it is.
+        let in_place = (findings.bad != 0).then_some(from);
+        let sets = in_place.into_iter().chain(self.destination(from, lot));
+        sets.filter_map(|to| self.remedy_on(chunk, (from, to), findings))
+            .max_by_key(|it| self.margin(it.to))
+    }
+
+    /// How many more shards it has than it needs: of those that can be read, and of all.
+    fn margin(&self, chunk: Chunk) -> (i64, i64) {
+        let needed = i64::from(self.protection.needed_shards(chunk.form()));
+        let readable = self.standings.count(chunk, self.devices(chunk.set), |it| it.is_readable);
+        (i64::from(readable) - needed, i64::from(chunk.stored_on.count_ones()) - needed)
+    }
+
+    fn remedy_on(
+        &self,
+        chunk: Chunk,
+        (from, to): (&SetState, &SetState),
+        findings: &Findings,
+    ) -> Option<Remedy> {
+        let (protection, standings) = (self.protection, self.standings);
         let good = Chunk { stored_on: chunk.stored_on & !findings.bad, ..chunk };
         let takes = |device: u64| {
-            standings.is(device, |it| it.is_working) && !findings.refusing.contains(&device)
+            standings.is(device, |it| it.is_working)
+                && !findings.refusing.contains(&device)
+                && (to.is_open()
+                    || chunk.holders(from.devices()).any(|(_, holder)| holder == device))
         };
         let is_coded_now =
             chunk.form() == Form::Stopgap && to.devices().iter().all(|&device| takes(device));
@@ -100,14 +123,9 @@ impl<'a> Situation<'a> {
         let puts: Vec<(usize, u64)> = places.iter().copied().filter(|place| !has(place)).collect();
         new.stored_on = places.iter().map(|(place, _)| 1 << place).sum();
 
-        let spare = |chunk: Chunk, set: &SetState| {
-            let needed = i64::from(protection.needed_shards(chunk.form()));
-            let readable = standings.count(chunk, set.devices(), |it| it.is_readable);
-            (i64::from(readable) - needed, i64::from(chunk.stored_on.count_ones()) - needed)
-        };
-        let has_source = spare(chunk, from).0 >= 0 && spare(new, to).0 >= 0;
+        let has_source = self.margin(chunk).0 >= 0 && self.margin(new).0 >= 0;
         let changes = new != chunk || !puts.is_empty();
-        (has_source && changes && spare(new, to) >= spare(good, from))
+        (has_source && changes && self.margin(new) >= self.margin(good))
             .then_some(Remedy { to: new, puts })
     }
 }
@@ -170,6 +188,14 @@ mod tests {
         }
         assert_eq!(remedy(CODE, (1, 0b111, Form::Coded), "dluu", 0), None);
         assert_eq!(remedy(THREE, (1, 0b111, Form::Copied), "dluu", 0), Some((2, 0b111, vec![4])));
+    }
+
+    #[test]
+    fn a_bad_shard_is_replaced_where_it_is_unless_a_move_is_as_safe() {
+        let mend = |states| remedy(THREE, (1, 0b111, Form::Copied), states, 0b001);
+        assert_eq!(mend("uuud"), Some((1, 0b111, vec![1])));
+        assert_eq!(mend("uduu"), Some((2, 0b111, vec![1, 4])));
+        assert_eq!(mend("uuuu"), Some((2, 0b111, vec![1, 4])));
     }
 
     #[test]
