@@ -19,7 +19,7 @@ use sluicefs_raft::Result;
 use super::order::warden::Warden;
 use super::reach::{Reach, Touch};
 use super::read_leases::{LEASE_WAIT, ReadLeases};
-use super::{keys, write_leases};
+use super::{keys, sessions, write_leases};
 use crate::service::View;
 use crate::table::Table;
 
@@ -114,7 +114,8 @@ impl Coherence {
         }
         let waiting = withheld.iter().filter(|(_, code)| *code == Code::Recalling).count();
         if waiting > 0 && waiting == batch.operations.len() {
-            return Ok(Some(wait));
+            // What it would wait for may be the drain of its own first try, which waits for its answer.
+            return Ok(sessions::would_apply(view.rows, batch)?.then_some(wait));
         }
         for (place, code) in withheld {
             batch.operations[place].kind = Some(Kind::Withheld(code.into()));

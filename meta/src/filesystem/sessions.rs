@@ -85,6 +85,13 @@ pub fn take_own_inode(header: &mut FilesystemHeader) -> u64 {
     header.next_own_inode - 1
 }
 
+/// False once the batch has been applied or fenced, or its session has ended. It then stays so.
+pub fn would_apply(rows: &dyn Rows, batch: &Batch) -> Result<bool> {
+    let session = rows.read(&keys::sessions().number(batch.session))?;
+    Ok(session.is_some_and(|it| batch.sequence >= it.settled_below)
+        && rows.read(&keys::replies(batch.session).number(batch.sequence))?.is_none())
+}
+
 /// Takes the client's word on what it will never send again.
 pub fn advance(
     edit: &mut Edit,

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use sluicefs_client::Error;
+use sluicefs_proto::limits::SESSION_TERM;
 use sluicefs_proto::message::Code;
 
 use super::{ROOT, play_with};
@@ -97,5 +98,20 @@ fn a_drain_that_has_failed_goes_on_while_its_own_mount_waits_for_a_turn_behind_i
         world.wait_for("the drain", Duration::from_secs(10), || world.originals(0) == 0).await;
         waiting.await.unwrap();
         assert_eq!(second.load("first").await.unwrap(), [1; 50_000]);
+    });
+}
+
+#[test]
+fn a_commit_that_is_retried_after_its_session_has_ended_does_not_wait_for_its_own_drain() {
+    play_with(slow_drains, |world, [writer, reader]| async move {
+        let closing = writer.close_slowly(writer.begin("file", b"bytes").await.unwrap()).await;
+        // Only its first try is delivered, and only once it has stopped waiting for that one.
+        world.sleep(Duration::from_secs(3)).await;
+        writer.link.hold.lock().caught.truncate(1);
+        writer.link.release();
+        world.pause_client(0, SESSION_TERM + Duration::from_secs(5)).await;
+        world.wait_for("the drain", Duration::from_secs(10), || world.originals(0) == 0).await;
+        assert_eq!(closing.await, Some(Err(Error::SessionLost)));
+        assert_eq!(reader.load("file").await.unwrap(), b"bytes");
     });
 }
