@@ -57,12 +57,19 @@ pub struct Remotes<'a> {
     cluster: Option<Cluster>,
     /// What its filesystems may do with this host's drives.
     pub local: Local,
+    pub manner: Manner,
     open: Vec<(String, Arc<Remote>)>,
 }
 
 impl<'a> Remotes<'a> {
     pub fn new(config: &'a config::Flag) -> Self {
-        Self { config, cluster: None, local: Local::default(), open: Vec::new() }
+        Self {
+            config,
+            cluster: None,
+            local: Local::default(),
+            manner: Manner::default(),
+            open: Vec::new(),
+        }
     }
 
     /// Uses this cluster, and not the one that the command line names.
@@ -80,7 +87,7 @@ impl<'a> Remotes<'a> {
             None => self.cluster.insert(block_on(self.config.client()?.connect())?),
         };
         let caller = sluicefs_client::this_process();
-        let opening = Filesystem::open_on(cluster, name, Manner::default(), self.local.clone());
+        let opening = Filesystem::open_on(cluster, name, self.manner, self.local.clone());
         let remote = Arc::new(Remote { filesystem: block_on(opening)?, caller });
         self.open.push((name.into(), remote.clone()));
         Ok(remote)

@@ -14,7 +14,7 @@ use clap::{Parser, Subcommand};
 
 use crate::commands::{
     bench, cache, cat, cp, dev, device, doctor, drain, fs, fsck, gpu_check, layout, ls, mount,
-    node, scratch, stage, status, target, top, unstage, volume,
+    node, scratch, stage, status, sync, target, top, unstage, volume,
 };
 
 const USAGE_STATUS: u8 = 2;
@@ -75,6 +75,8 @@ enum Command {
     Device(device::Command),
     /// Copy files and folders in, out or within, with no mount
     Cp(cp::Args),
+    /// Make one folder like another, copying only what differs
+    Sync(sync::Args),
     /// List a folder, with no mount
     Ls(ls::Args),
     /// Print files, with no mount
@@ -114,6 +116,7 @@ fn main() -> ExitCode {
         Command::GpuCheck(args) => gpu_check::run(&args, &config),
         Command::Device(command) => device::run(command, &config),
         Command::Cp(args) => cp::run(&args, &config),
+        Command::Sync(args) => sync::run(&args, &config),
         Command::Ls(args) => ls::run(&args, &config),
         Command::Cat(args) => cat::run(&args, &config),
         Command::Layout(args) => layout::run(&args, &config),

@@ -29,6 +29,15 @@ pub fn abort_on_panic() {
     }));
 }
 
+/// Whether whoever started this process had it ignore the signal, as `nohup` does.
+pub fn is_ignored(signal: i32) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
+}
+
 /// Logs to standard error. Libraries log only their errors.
 pub fn start_logging() -> Result<()> {
     let level = match std::env::var(LOG_VARIABLE) {

@@ -78,6 +78,11 @@ impl MountIdentity {
         if code == 0 { Self::decode(&answer) } else { None }
     }
 
+    /// Whether both show one filesystem, by whichever configs.
+    pub fn has_filesystem_of(&self, other: &Self) -> bool {
+        (&self.filesystem, &self.cluster) == (&other.filesystem, &other.cluster)
+    }
+
     pub(crate) fn is_of(&self, filesystem: &str, config: &ClientConfig) -> bool {
         self.filesystem == filesystem && self.cluster == cluster_of(config)
     }

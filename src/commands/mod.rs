@@ -20,6 +20,7 @@ pub mod node;
 pub mod scratch;
 pub mod stage;
 pub mod status;
+pub mod sync;
 pub mod target;
 pub mod top;
 pub mod unstage;

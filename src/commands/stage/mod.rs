@@ -5,12 +5,12 @@ mod plain;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 use sluicefs_proto::message::host_request::Kind;
 use sluicefs_proto::message::{Pin, Stage, Staging};
+use sluicefs_sync::Shard;
 
 use crate::config::{self, Interval};
 use crate::host::Host;
@@ -35,26 +35,6 @@ pub struct Args {
     /// Write plain files into this folder, and leave the cache alone
     #[arg(long, value_name = "DIR", conflicts_with_all = ["job", "ttl"])]
     to: Option<PathBuf>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Shard {
-    index: u32,
-    count: u32,
-}
-
-impl FromStr for Shard {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let numbers = text
-            .split_once('/')
-            .and_then(|(index, count)| index.trim().parse().ok().zip(count.trim().parse().ok()));
-        let shard = numbers
-            .filter(|(index, count)| index < count)
-            .map(|(index, count)| Self { index, count });
-        shard.ok_or("write I/N, where I is from 0 to one less than N, such as 0/4")
-    }
 }
 
 pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
@@ -98,17 +78,4 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
         size(fetched_bytes),
         began.elapsed().as_secs_f64()
     ))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_shard_counts_from_zero() {
-        assert_eq!(" 3 / 4".parse(), Ok(Shard { index: 3, count: 4 }));
-        for text in ["4/4", "0/0", "1", "-1/4", "a/b", "1/2/3", ""] {
-            assert!(text.parse::<Shard>().is_err(), "{text}");
-        }
-    }
 }

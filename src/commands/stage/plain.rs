@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use sluicefs_sync::Shard;
 
-use super::Shard;
 use crate::commands::cp::destination::{DRAFT_PREFIX, Folder};
 use crate::commands::cp::source::{self, Item, Kind};
 use crate::commands::cp::{Report, copy};
