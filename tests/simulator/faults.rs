@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use sluicefs_proto::limits::SESSION_TERM;
+use sluicefs_proto::limits::{LEASE_TERM, SESSION_TERM};
 
 use crate::world::{FILESYSTEM_GROUP, GROUPS, Machine, Weather, World};
 
@@ -21,6 +21,8 @@ pub struct Faults {
     /// When the last fault ended. `None` while there may be more.
     ended: Option<Duration>,
     episodes: Vec<(Range<Duration>, Vec<Machine>)>,
+    /// When each fault began that struck the filesystem's leader.
+    depositions: Vec<Duration>,
 }
 
 impl World {
@@ -50,9 +52,25 @@ impl World {
         moments.filter(is_hindered).map(|_| SAMPLE).sum()
     }
 
+    /// What the loss of leaders since `since` may have cost: for each an election, and then a wait for the
+    /// leases of any client that has died.
+    pub fn cost_of_depositions(&self, since: Duration) -> Duration {
+        self.faults
+            .lock()
+            .depositions
+            .iter()
+            .filter(|&&then| then >= since)
+            .map(|_| RECOVERY + LEASE_TERM)
+            .sum()
+    }
+
     pub fn begin_episode(&self, what: &str, machines: Vec<Machine>, duration: Duration) {
         self.note(format_args!("FAULT for {duration:?}: {what} {machines:?}"));
         let now = self.now();
+        if self.leader(FILESYSTEM_GROUP).is_some_and(|node| machines.contains(&Machine::Node(node)))
+        {
+            self.faults.lock().depositions.push(now);
+        }
         self.faults.lock().episodes.push((now..now + duration + RECOVERY, machines));
     }
 

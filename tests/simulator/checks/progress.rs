@@ -120,8 +120,16 @@ impl Client {
             {
                 *waited < SESSION_TERM || hindered_for_half(*waited)
             }
-            Error::NoAnswer { .. }
-            | Error::NotStored { cause: ShardError::Unreachable, .. }
+            Error::NoAnswer { waited, .. } => {
+                let since = self.picked.saturating_sub(*waited / 4);
+                hindered_for_half(world.settings.timeout)
+                    || world.hindered(self.side, since) + world.cost_of_depositions(since)
+                        >= *waited
+            }
+            // A pause can use up a put's time after a try that met only a failed device.
+            Error::NotStored {
+                cause: ShardError::Unreachable | ShardError::DeviceFailed, ..
+            }
             | Error::NotRead { cause: ShardError::Unreachable, .. } => {
                 hindered_for_half(world.settings.timeout)
             }
