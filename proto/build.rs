@@ -2,9 +2,12 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=schema");
-    let schema = protox::compile(["control.proto", "tier.proto"], ["schema"])?;
+    let schema = protox::compile(["backup.proto", "control.proto", "tier.proto"], ["schema"])?;
     let mut config = prost_build::Config::new();
-    config.skip_debug([".sluicefs.v1.Access"]).boxed(".sluicefs.v1.Response.answer.found");
+    config.skip_debug([".sluicefs.v1.Access"]);
+    for large in ["Response.answer.found", "Operation.kind.set_policy", "Upkeep.report"] {
+        config.boxed(format!(".sluicefs.v1.{large}"));
+    }
     config.compile_fds(schema)?;
     Ok(())
 }

@@ -162,6 +162,7 @@ fn errno(code: Code) -> i32 {
         Code::XattrTooLarge => libc::E2BIG,
         Code::XattrNameRange => libc::ERANGE,
         Code::XattrsFull | Code::NoSpace => libc::ENOSPC,
+        Code::ReadOnly => libc::EROFS,
         Code::Locked => libc::EAGAIN,
         Code::TooManyLocks => libc::ENOLCK,
         Code::Unspecified | Code::NotLeader | Code::Busy | Code::SessionExpired => libc::EIO,

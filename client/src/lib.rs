@@ -56,7 +56,7 @@ pub use self::drain::{Originals, WriteBack};
 pub use self::environment::{Clock, Environment, LinkError, Metadata, Shards};
 pub use self::error::{Error, Result};
 pub use self::file::{Data, File, Held, OpenOptions, Placed, Position, Sought};
-pub use self::filesystem::{Filesystem, Inheritance, Loss, NewMode, Space};
+pub use self::filesystem::{Filesystem, Inheritance, Loss, NewMode, Space, split_name};
 pub use self::host::channel;
 pub use self::mounts::{Entry as MountEntry, MountIdentity, Mounted};
 pub use self::options::{Access, Credential, Local, Manner, Options, TierOptions};

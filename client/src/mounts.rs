@@ -10,6 +10,7 @@ use sluicefs_proto::checksum::crc32c;
 
 use crate::config::{ClientConfig, VARIABLE};
 use crate::error::{Error, Result};
+use crate::filesystem::split_name;
 
 const IDENTITY_BYTES: usize = 8192;
 const VERSION: &[u8] = b"sluicefs 1";
@@ -78,9 +79,10 @@ impl MountIdentity {
         if code == 0 { Self::decode(&answer) } else { None }
     }
 
-    /// Whether both show one filesystem, by whichever configs.
+    /// Whether both show one filesystem or its snapshots, by whichever configs.
     pub fn has_filesystem_of(&self, other: &Self) -> bool {
-        (&self.filesystem, &self.cluster) == (&other.filesystem, &other.cluster)
+        (split_name(&self.filesystem).0, &self.cluster)
+            == (split_name(&other.filesystem).0, &other.cluster)
     }
 
     pub(crate) fn is_of(&self, filesystem: &str, config: &ClientConfig) -> bool {

@@ -1,7 +1,7 @@
 //! Paths, for callers that have no kernel to walk them.
 
 use sluicefs_proto::id::InodeId;
-use sluicefs_proto::message::{Caller, Code, Inode};
+use sluicefs_proto::message::{Caller, Code, Inode, Snapshot};
 
 use crate::error::{Error, Result};
 use crate::filesystem::Filesystem;
@@ -35,11 +35,31 @@ impl Filesystem {
         self.resolve_from(caller, None, path, follow).await
     }
 
+    /// The same as things stood in a snapshot, whose root stands for the filesystem's.
+    pub async fn resolve_in(
+        &self,
+        caller: &Caller,
+        snapshot: &Snapshot,
+        path: &[u8],
+    ) -> Result<Inode> {
+        self.walk(caller, (snapshot.root(), None), path, true).await
+    }
+
     /// The same from a directory. `None` is the root, whose attributes are seldom needed.
     pub(crate) async fn resolve_from(
         &self,
         caller: &Caller,
-        mut here: Option<Inode>,
+        here: Option<Inode>,
+        path: &[u8],
+        follow: bool,
+    ) -> Result<Inode> {
+        self.walk(caller, (InodeId::ROOT, here), path, follow).await
+    }
+
+    async fn walk(
+        &self,
+        caller: &Caller,
+        (root, mut here): (InodeId, Option<Inode>),
         path: &[u8],
         follow: bool,
     ) -> Result<Inode> {
@@ -52,11 +72,11 @@ impl Filesystem {
             if here.as_ref().is_some_and(|here| !here.is_directory()) {
                 return Err(Code::NotDirectory.into());
             }
-            let (id, parent) = here.as_ref().map_or((InodeId::ROOT, InodeId::ROOT), |here| {
-                (InodeId(here.id), InodeId(here.parent))
-            });
+            let (id, parent) =
+                here.as_ref().map_or((root, root), |here| (InodeId(here.id), InodeId(here.parent)));
             let next = match name.as_slice() {
                 b"." => continue,
+                b".." if id == self.0.rooted(root) => continue,
                 b".." => self.stat(parent).await?,
                 name => self.lookup(caller, id, name).await?,
             };
@@ -75,7 +95,7 @@ impl Filesystem {
         }
         match here {
             Some(found) => Ok(found),
-            None => self.stat(InodeId::ROOT).await,
+            None => self.stat(root).await,
         }
     }
 }

@@ -9,7 +9,7 @@ use sluicefs_proto::id::FilesystemId;
 use sluicefs_proto::limits::SHORT_EXTENT_BYTES;
 use sluicefs_proto::message::{
     Candidate, Candidates, Code, Extent, FileMap, GetMap, GetStripe, ListCandidates,
-    ListReferences, References, Stripe, Stripes, Upkeep, query,
+    ListReferences, Reference, References, Stripe, Stripes, Upkeep, query,
 };
 
 use crate::rewrite::Rewriter;
@@ -118,8 +118,13 @@ impl Keeper {
                 }
                 if length >= RUN_EXTENTS {
                     for (extent, stripe) in std::mem::take(&mut held) {
-                        for part in rewriter.cut(extent) {
-                            rewriter.push(inode, part, &stripe).await?;
+                        // Joining extents changes their keys, so snapshots keep the old ones.
+                        for part in rewriter.cut(Reference {
+                            inode,
+                            extent: Some(extent),
+                            preserved_from: 0,
+                        }) {
+                            rewriter.push(part, &stripe).await?;
                         }
                     }
                 }
@@ -140,17 +145,11 @@ impl Keeper {
         let Some(stripe) = found.stripes.first().filter(|it| !it.is_promised()) else {
             return Ok(());
         };
-        let (mut parts, mut after) = (Vec::<(u64, Extent)>::new(), Vec::new());
+        let (mut parts, mut after) = (Vec::new(), Vec::new());
         loop {
             let list = query::Kind::ListReferences(ListReferences { stripe: id, after });
             let References { references, next } = self.query(filesystem, list).await?;
-            for reference in references {
-                parts.extend(
-                    rewriter
-                        .cut(reference.extent.unwrap_or_default())
-                        .map(|it| (reference.inode, it)),
-                );
-            }
+            parts.extend(references.into_iter().flat_map(|whole| rewriter.cut(whole)));
             if parts.len() > MAX_REFERENCES {
                 return Ok(());
             }
@@ -159,16 +158,16 @@ impl Keeper {
             }
             after = next;
         }
-        parts.sort_by_key(|(_, part)| part.stripe_offset);
+        parts.sort_by_key(|part| part.extent.map(|it| it.stripe_offset));
         let (mut live_bytes, mut end) = (0, 0);
-        for (_, part) in &parts {
+        for part in parts.iter().filter_map(|part| part.extent) {
             let part_end = part.stripe_offset + part.length;
             live_bytes += part_end.saturating_sub(part.stripe_offset.max(end));
             end = end.max(part_end);
         }
         if stripe.length - live_bytes >= live_bytes.max(FEWEST_DEAD_BYTES) {
-            for (inode, part) in parts {
-                rewriter.push(inode, part, stripe).await?;
+            for part in parts {
+                rewriter.push(part, stripe).await?;
             }
         }
         Ok(())

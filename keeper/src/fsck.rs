@@ -77,11 +77,11 @@ struct Checker {
 #[derive(Default)]
 struct Remembered(Mutex<BTreeMap<(u64, u16), ChunkCheck>>);
 
-/// Calls `found` with the path of each file that has a fault. The cluster's environment must hold a
-/// ticket to read the filesystem.
+/// Calls `found` with the path of each file that has a fault, beneath the root of the filesystem or
+/// of a snapshot. The cluster's environment must hold a ticket to read the filesystem.
 pub async fn check(
     cluster: &Cluster,
-    filesystem: FilesystemId,
+    (filesystem, root): (FilesystemId, InodeId),
     depth: Depth,
     mut found: impl FnMut(&[u8], Fault),
 ) -> Result<Totals> {
@@ -98,7 +98,7 @@ pub async fn check(
     });
     let remembered = Remembered::default();
     // Depth first, so that only a page of each level waits here.
-    let mut pages = vec![(Vec::new(), Examine { directory: InodeId::ROOT.0, after: 0 })];
+    let mut pages = vec![(Vec::new(), Examine { directory: root.0, after: 0 })];
     while let Some((parent, ask)) = pages.pop() {
         let Some(page) =
             unless_gone::<Examination>(checker.query(query::Kind::Examine(ask)).await)?

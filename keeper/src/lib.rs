@@ -10,7 +10,7 @@
 //! The keeper on a filesystem's leader deletes dead stripes' shards (`collect`), and copies what is left
 //! of half-dead stripes and fragmented files (`compact`). Shards that no record names are found when
 //! each keeper lists its own devices (`sweep`). The leader's keeper also deletes the directories whose
-//! time is up (`expire`).
+//! time is up (`expire`), and takes snapshots by `schedule`.
 //!
 //! The keeper stores nothing and every step is safe to repeat, so it can die at any moment. Like
 //! the client, it is plain `async` Rust over a client environment.
@@ -23,6 +23,7 @@ mod mend;
 mod remedy;
 mod repair;
 mod rewrite;
+mod schedule;
 mod scrub;
 mod shift;
 mod sweep;
@@ -140,6 +141,7 @@ impl Keeper {
             self.keep_compacting(),
             self.keep_sweeping(),
             self.keep_expiring(),
+            self.keep_scheduling(),
         );
     }
 
@@ -157,7 +159,8 @@ impl Keeper {
         Arc::clone(&self.state.lock().survey)
     }
 
-    fn led(&self) -> Vec<FilesystemId> {
+    /// The filesystems that its node led a moment ago.
+    pub fn led(&self) -> Vec<FilesystemId> {
         self.state.lock().led.keys().copied().collect()
     }
 

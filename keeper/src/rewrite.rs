@@ -37,7 +37,7 @@ pub struct Rewriter<'a> {
 struct Source {
     stripe: u64,
     range: Range<u32>,
-    users: Vec<(u64, Extent)>,
+    users: Vec<Reference>,
 }
 
 /// Cuts an extent at each multiple of `step` in its stripe.
@@ -76,11 +76,13 @@ impl<'a> Rewriter<'a> {
     }
 
     /// The parts of an extent that must each go into one stripe.
-    pub fn cut(&self, extent: Extent) -> impl Iterator<Item = Extent> + use<> {
-        cut(extent, self.limit_bytes)
+    pub fn cut(&self, whole: Reference) -> impl Iterator<Item = Reference> + use<> {
+        let parts = cut(whole.extent.unwrap_or_default(), self.limit_bytes);
+        parts.map(move |part| Reference { extent: Some(part), ..whole })
     }
 
-    pub async fn push(&mut self, inode: u64, part: Extent, stripe: &Stripe) -> Result<()> {
+    pub async fn push(&mut self, user: Reference, stripe: &Stripe) -> Result<()> {
+        let part = user.extent.unwrap_or_default();
         let (start, end) = (part.stripe_offset, part.stripe_offset + part.length);
         let joins = |last: &Source| last.stripe == part.stripe && last.range.contains(&start);
         let is_shared = self.sources.last().is_some_and(joins);
@@ -102,7 +104,7 @@ impl<'a> Rewriter<'a> {
         let source = self.sources.last_mut().expect("there is one by now");
         self.bytes += end.saturating_sub(source.range.end);
         source.range.end = source.range.end.max(end);
-        source.users.push((inode, part));
+        source.users.push(user);
         self.extents += 1;
         Ok(())
     }
@@ -169,9 +171,10 @@ impl<'a> Rewriter<'a> {
                 self.has_skipped = true;
                 continue;
             };
-            moves.extend(source.users.iter().map(|&(inode, extent)| ExtentMove {
-                from: Some(Reference { inode, extent: Some(extent) }),
-                stripe_offset: length + (extent.stripe_offset - source.range.start),
+            moves.extend(source.users.iter().map(|&user| ExtentMove {
+                from: Some(user),
+                stripe_offset: length
+                    + (user.extent.unwrap_or_default().stripe_offset - source.range.start),
             }));
             length += source.range.end - source.range.start;
             for piece in pieces {

@@ -2,16 +2,19 @@
 //!
 //! A row's value is the epoch of the record's birth, as a varint, and then the record as protobuf.
 
+pub mod history;
+
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use prost::Message;
 use prost::encoding::{decode_varint, encode_varint};
 use sluicefs_raft::{Error, Result, Rows, RowsMut};
 
+use self::history::Life;
+
 /// The first byte of the keys that snapshots preserve.
 pub const TREE_SPACE: u8 = b'i';
-/// The first byte of a preserved record's key. Its old key, a zero and its last epoch + 1 follow.
-const HISTORY_SPACE: u8 = b'h';
 
 pub trait Record: Message + Default {}
 impl<T: Message + Default> Record for T {}
@@ -75,6 +78,19 @@ impl<V> Key<V> {
     pub fn below(self, end: u64) -> Span<V> {
         Span { to: [&self.bytes[..], &end.to_be_bytes()].concat(), from: self }
     }
+
+    /// The keys that go on from this one with a number in the range.
+    pub fn within(self, numbers: Range<u64>) -> Span<V> {
+        let Span { from, to } = self.below(numbers.end);
+        Span { from: from.number(numbers.start), to }
+    }
+}
+
+fn encode<V: Record>(born: u64, record: &V) -> Vec<u8> {
+    let mut value = Vec::with_capacity(10 + record.encoded_len());
+    encode_varint(born, &mut value);
+    record.encode(&mut value).expect("a Vec grows as needed");
+    value
 }
 
 fn decode<V: Record>(key: &[u8], mut value: &[u8]) -> Result<Stored<V>> {
@@ -153,16 +169,18 @@ impl<'a> Writer<'a> {
         self.rows
     }
 
+    /// As in [`new`](Self::new).
+    pub fn set_epochs(&mut self, epoch: u64, snapshot_epoch: u64) {
+        (self.epoch, self.snapshot_epoch) = (epoch, snapshot_epoch);
+    }
+
     /// Whether a tree record of that birth goes to history when it changes.
     pub fn preserves(&self, born: u64) -> bool {
         born <= self.snapshot_epoch
     }
 
     pub fn put<V: Record>(&mut self, key: &Key<V>, record: &V) -> Result<()> {
-        let mut value = Vec::with_capacity(10 + record.encoded_len());
-        encode_varint(self.epoch, &mut value);
-        record.encode(&mut value).expect("a Vec grows as needed");
-        self.change(&key.bytes, Some(&value))
+        self.change(&key.bytes, Some(&encode(self.epoch, record)))
     }
 
     pub fn delete<V>(&mut self, key: &Key<V>) -> Result<()> {
@@ -178,11 +196,10 @@ impl<'a> Writer<'a> {
         if key[0] == TREE_SPACE
             && self.snapshot_epoch > 0
             && let Some(old) = self.rows.get(key)?
-            && self.preserves(decode::<()>(key, &old)?.born)
+            && let born = decode::<()>(key, &old)?.born
+            && self.preserves(born)
         {
-            // Names hold no zero, so the versions of one key stay together.
-            let history = Key::<()>::new(HISTORY_SPACE).bytes(key).tag(0).number(self.epoch);
-            self.rows.put(&history.bytes, &old)?;
+            self.store(key, Life { born, died: Some(self.snapshot_epoch + 1) }, Some(&old))?;
         }
         match value {
             Some(value) => self.rows.put(key, value),
@@ -241,21 +258,5 @@ pub mod tests {
         assert_eq!(ids(&rows, &under(0xff).all()), [1, 2]);
         assert_eq!(ids(&rows, &under(0xff).from(2)), [2]);
         assert_eq!(ids(&rows, &under(0xff).below(2)), [1]);
-    }
-
-    #[test]
-    fn only_the_first_change_after_a_snapshot_copies_a_tree_record_to_history() {
-        let mut rows = MemoryRows::default();
-        let keys = [Key::new(TREE_SPACE).number(1), Key::new(b's').number(1)];
-        for (epoch, snapshot_epoch, id) in [(1, 0, 10), (1, 0, 11), (2, 1, 12), (2, 1, 13)] {
-            for key in &keys {
-                Writer::new(&mut rows, epoch, snapshot_epoch).put(key, &Pointer { id }).unwrap();
-            }
-        }
-        Writer::new(&mut rows, 3, 2).delete(&keys[0]).unwrap();
-        let history = rows.list_stored(&Key::<Pointer>::new(HISTORY_SPACE).all(), 100).unwrap();
-        let versions: Vec<_> = history.iter().map(|old| (old.born, old.record.id)).collect();
-        assert_eq!(versions, [(1, 11), (2, 13)]);
-        assert_eq!(rows.read(&keys[0]).unwrap(), None);
     }
 }

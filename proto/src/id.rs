@@ -37,11 +37,11 @@ id! {
     SessionId(u64), "{}"
 }
 id! {
-    /// An inode. The top [`PARTITION_BITS`] are reserved.
+    /// An inode. Bits 52 to 62 are the tag of the snapshot that it is seen in, or zero.
     InodeId(u64), "{}"
 }
 id! {
-    /// An immutable run of file data. Never reused. The top [`PARTITION_BITS`] are reserved.
+    /// An immutable run of file data. Never reused.
     StripeId(u64), "{:x}"
 }
 id! {
@@ -53,9 +53,14 @@ id! {
     Generation(u32), "{}"
 }
 
-/// High bits of inode numbers and stripe ids that name the group which owns them. They are zero
-/// while a filesystem has one group.
-pub const PARTITION_BITS: u32 = 10;
+/// A filesystem's inode numbers stay below this. The next 6 bits are reserved, to name the group that
+/// owns one once a filesystem spans several.
+pub const INODE_LIMIT: u64 = 1 << 46;
+/// The same for stripe ids, which reserve their top 10 bits.
+pub const STRIPE_LIMIT: u64 = 1 << 54;
+/// Snapshots' tags run from one to this.
+pub const LAST_SNAPSHOT_TAG: u32 = (1 << 11) - 1;
+const TAG_SHIFT: u32 = 52;
 
 impl GroupId {
     /// The group that holds nodes, devices and the list of filesystems.
@@ -71,6 +76,33 @@ impl From<FilesystemId> for GroupId {
 impl InodeId {
     /// The root directory of every filesystem.
     pub const ROOT: Self = Self(1);
+    /// The directory of its snapshots.
+    pub const SNAPSHOTS: Self = Self(2);
+
+    /// Whether the name stands for [`SNAPSHOTS`](Self::SNAPSHOTS) in this directory. No listing shows it.
+    pub fn hides(self, name: &[u8]) -> bool {
+        self == Self::ROOT && name == b".snapshots"
+    }
+
+    /// The same inode in the snapshot with that tag.
+    pub fn in_snapshot(self, tag: u32) -> Self {
+        Self(self.live().0 | u64::from(tag) << TAG_SHIFT)
+    }
+
+    /// The same inode as it is now.
+    pub fn live(self) -> Self {
+        Self(self.0 & ((1 << TAG_SHIFT) - 1))
+    }
+
+    /// That of the snapshot which it is seen in.
+    pub fn tag(self) -> Option<u32> {
+        Some((self.0 >> TAG_SHIFT) as u32).filter(|&tag| tag != 0)
+    }
+
+    /// Whether it is in a snapshot, or is their directory.
+    pub fn is_frozen(self) -> bool {
+        self == Self::SNAPSHOTS || self.tag().is_some()
+    }
 }
 
 /// An even draw that is always the same for an id. Ids themselves come in steps, which a count of

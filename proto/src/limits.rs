@@ -61,6 +61,12 @@ pub const MAX_OPEN_INODES: usize = 1 << 17;
 pub const MAX_LISTING_ENTRIES: u32 = 1024;
 /// The most turns of one order that have not landed. Further changes wait.
 pub const MAX_ORDER_TURNS: u64 = 1 << 16;
+/// The most snapshots of a filesystem that have names.
+pub const MAX_NAMED_SNAPSHOTS: u32 = 1000;
+/// The most that have none.
+pub const MAX_TRANSIENT_SNAPSHOTS: u32 = 500;
+/// The most policies of a filesystem.
+pub const MAX_POLICIES: usize = 64;
 /// The cursor of a directory's first entry. Those below it stand for `.` and `..`.
 pub const FIRST_CURSOR: u64 = 3;
 

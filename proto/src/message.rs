@@ -4,6 +4,8 @@ use std::sync::LazyLock;
 
 pub use generated::*;
 
+use crate::id::InodeId;
+
 #[expect(missing_docs, reason = "generated from the schema")]
 mod generated {
     include!(concat!(env!("OUT_DIR"), "/sluicefs.v1.rs"));
@@ -62,6 +64,29 @@ impl Inode {
     /// The inode whose read lease covers its attributes: its directory, if that has its only name.
     pub fn cover(&self) -> u64 {
         if self.links == 1 && !self.is_directory() { self.parent } else { self.id }
+    }
+}
+
+impl Snapshot {
+    /// Its root directory.
+    pub fn root(&self) -> InodeId {
+        InodeId::ROOT.in_snapshot(self.tag)
+    }
+}
+
+impl Policy {
+    /// Whoever set it.
+    pub fn caller(&self) -> Caller {
+        Caller { uid: self.uid, gid: self.gid, groups: self.groups.clone(), request: 0 }
+    }
+}
+
+impl Schedule {
+    /// Periods start at multiples of its interval in Unix time, so runs don't drift. A clock that
+    /// was once far ahead must not hold them off.
+    pub fn is_due(&self, last_ns: i64, now_ns: i64) -> bool {
+        let period = |ns: i64| ns.unsigned_abs() / 1_000_000_000 / self.every_s.max(1);
+        period(now_ns) > period(last_ns) || period(now_ns) + 1 < period(last_ns)
     }
 }
 
@@ -230,7 +255,10 @@ answers!(
     Examination(Examination),
     Promises(Promises),
     OrderState(OrderState),
-    Expiries(Expiries)
+    Expiries(Expiries),
+    Snapshots(Snapshots),
+    Policies(Policies),
+    Receipts(Receipts)
 );
 
 #[cfg(test)]

@@ -50,6 +50,17 @@ fn roots(ca: &str) -> Result<Arc<RootCertStore>, TlsError> {
     Ok(Arc::new(roots))
 }
 
+/// For a bundle of other authorities' certificates. Says why it can't be trusted as it is.
+pub fn check_authorities(pem: &str) -> Result<(), String> {
+    let mut roots = RootCertStore::empty();
+    for certificate in CertificateDer::pem_slice_iter(pem.as_bytes()) {
+        roots
+            .add(certificate.map_err(|error| error.to_string())?)
+            .map_err(|error| error.to_string())?;
+    }
+    if roots.is_empty() { Err("it holds no PEM certificate".into()) } else { Ok(()) }
+}
+
 impl Identity {
     fn parse(&self) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>), TlsError> {
         let certificate = CertificateDer::from_pem_slice(&unindent(&self.certificate));

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
 use futures::executor::block_on;
+use sluicefs_client::InodeId;
 use sluicefs_keeper::fsck::{Depth, Fault, Totals, check};
 
 use crate::config;
@@ -12,7 +13,7 @@ use crate::text::{printable, say, size};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Its name
+    /// Its name, or NAME@SNAPSHOT
     filesystem: String,
     /// Check that each shard is there, without reading all of it
     #[arg(long)]
@@ -22,6 +23,7 @@ pub struct Args {
 pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     let name = args.filesystem.trim_end_matches([':', '/']);
     let remote = Remotes::new(config).open(name)?;
+    let root = InodeId(block_on(remote.filesystem.stat(InodeId::ROOT))?.id);
     let (mut faults, mut printed) = (0_u64, Ok(()));
     let print = |path: &[u8], fault| {
         faults += u64::from(!matches!(fault, Fault::Undrained(_)));
@@ -41,7 +43,7 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     };
     let depth = if args.quick { Depth::Quick } else { Depth::Full };
     let Totals { directories, files, bytes, bad_shards, unreached_shards } =
-        block_on(check(remote.filesystem.cluster(), remote.filesystem.id(), depth, print))?;
+        block_on(check(remote.filesystem.cluster(), (remote.filesystem.id(), root), depth, print))?;
     printed?;
     say(format_args!(
         "checked {files} files of {} in {} folders: {bad_shards} bad shards, {unreached_shards} out of reach",

@@ -19,6 +19,7 @@ use self::leaders::Leaders;
 use self::map::Map;
 use crate::environment::{Environment, Retry};
 use crate::error::{Error, Result};
+use crate::filesystem::split_name;
 use crate::lock::Mutex;
 use crate::options::{Access, Options};
 use crate::runtime;
@@ -82,8 +83,9 @@ impl Cluster {
         Ok(FilesystemId(self.describe_filesystem(name).await?.id))
     }
 
-    /// Its record.
+    /// Its record. A snapshot's name after it makes no difference.
     pub async fn describe_filesystem(&self, name: &str) -> Result<message::Filesystem> {
+        let (name, _) = split_name(name);
         let found =
             self.describe().await?.filesystems.into_iter().find(|record| record.name == name);
         let detail = || format!("there is no filesystem named {name:?}; see `sluicefs fs list`");
@@ -106,7 +108,7 @@ impl Cluster {
     where
         T: TryFrom<Answer, Error = Failure>,
     {
-        let query = Query { caller: Some(caller.clone()), kind: Some(kind), session: 0 };
+        let query = Query { caller: Some(caller.clone()), kind: Some(kind), ..Query::default() };
         self.call(group, Ask::Query(query)).await
     }
 

@@ -101,6 +101,9 @@ pub struct File {
     /// The session ended while it held a lock.
     lost_locks: Arc<AtomicBool>,
     streams: Mutex<Streams>,
+    /// The epoch of its snapshot and the version of its bytes, if it is in one. Once that is deleted, a
+    /// later one may come to have its inode number.
+    frozen: Option<(u64, u64)>,
 }
 
 /// Keeps a directory from being freed, as an open file is kept, so that `stat` works after its removal.
@@ -219,7 +222,19 @@ impl File {
         let failures_before =
             if options.write { inode.state.lock().writes.add_writer() } else { 0 };
         let (client, (was_pending, lost_locks, streams)) = (Arc::clone(client), Default::default());
-        Self { client, inode, caller, options, failures_before, was_pending, lost_locks, streams }
+        let stamp = |it: &Inode| (it.snapshot_epoch, it.data_version);
+        let frozen = inode.id.tag().map(|_| stamp(inode.state.lock().map.inode()));
+        Self {
+            client,
+            inode,
+            caller,
+            options,
+            failures_before,
+            was_pending,
+            lost_locks,
+            streams,
+            frozen,
+        }
     }
 
     /// Its inode.

@@ -70,8 +70,16 @@ impl File {
         // A mount names a caller's groups only where an open needed them.
         let groups = [&self.caller, &source.caller].map(|it| it.groups.as_slice()).concat();
         let caller = Caller { groups, ..*self.caller };
+        let (snapshot_epoch, _) = source.frozen.unwrap_or_default();
         let (source, target) = (source.id().0, self.id().0);
-        let copy = CopyRange { source, source_offset: from, target, target_offset: to, length };
+        let copy = CopyRange {
+            source,
+            source_offset: from,
+            target,
+            target_offset: to,
+            length,
+            snapshot_epoch,
+        };
         let outcome = self.client.submit(&caller, Kind::CopyRange(copy)).await?;
         let copied_bytes = outcome.copied_bytes;
         self.inode.state.lock().map.learn_own(&only_inode(outcome)?);

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures::future::OptionFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use sluicefs_fabric::Buffer;
-use sluicefs_proto::message::{FileMap, GetMap, query};
+use sluicefs_proto::message::{Code, FileMap, GetMap, query};
 
 use super::File;
 use super::block_cache::Arrival;
@@ -110,6 +110,13 @@ impl File {
                 Err(error @ Error::NotRead { shard, .. }) => (error, shard),
                 Err(error @ Error::Undrained(stripe)) => {
                     (error, self.client.stripes.shard(stripe, 0, 0))
+                }
+                Ok(_)
+                    if self.frozen.is_some_and(|(_, it)| {
+                        it != self.inode.state.lock().map.inode().data_version
+                    }) =>
+                {
+                    return Err(Code::Stale.into());
                 }
                 result => return result,
             };

@@ -1,7 +1,7 @@
 //! What the handles of one filesystem share, and the session that keeps it alive.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -13,7 +13,7 @@ use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{
-    Caller, Create, Failure, GetInode, Inode, Link, Outcome, Query, Remove, Rename, query,
+    Caller, Create, Failure, GetInode, Inode, Link, Outcome, Query, Remove, Rename, Snapshot, query,
 };
 
 use crate::bulk::{self, Bulk};
@@ -33,6 +33,8 @@ pub struct Client {
     pub cluster: Cluster,
     pub group: GroupId,
     pub manner: Manner,
+    /// Set if it was opened on a snapshot.
+    pub(super) snapshot: OnceLock<Snapshot>,
     pub stripes: Arc<StripeIo>,
     pub files: Arc<OpenTable>,
     pub cache: Arc<Cache>,
@@ -72,6 +74,7 @@ impl Client {
             cluster: cluster.clone(),
             group: id.into(),
             manner,
+            snapshot: OnceLock::new(),
             stripes,
             files,
             cache,
@@ -178,7 +181,9 @@ impl Client {
         T: TryFrom<Answer, Error = Failure>,
     {
         let session = self.current_session().map_or(0, |session| session.id());
-        let query = Query { caller: Some(caller.clone()), kind: Some(kind), session };
+        let snapshot_epoch = self.snapshot.get().map_or(0, |it| it.epoch);
+        let query =
+            Query { caller: Some(caller.clone()), kind: Some(kind), session, snapshot_epoch };
         let (asked, began) = (self.cache.moment(), self.now());
         let answer = self.cluster.ask(self.group, Ask::Query(query.clone())).await?;
         self.meter.note_query(self.now() - began);
@@ -190,6 +195,7 @@ impl Client {
 
     /// As it is committed, or pending.
     pub async fn get_inode(&self, id: InodeId) -> Result<Inode> {
+        let id = self.rooted(id);
         if let Some(pending) = self.bulk.inode(id.0) {
             return Ok(pending);
         }

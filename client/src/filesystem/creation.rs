@@ -33,6 +33,10 @@ async fn new_entry(
     kind: u32,
     NewMode { permissions, umask }: NewMode,
 ) -> Result<Create> {
+    // The group would say so too, but only once a whole pack depended on it.
+    if parent.hides(name) {
+        return Err(Code::Exists.into());
+    }
     let (inode, mode) = (session.new_inode().await?.0, kind | permissions & mode::PERMISSIONS);
     Ok(Create { parent: parent.0, name: name.to_vec(), inode, mode, umask, ..Create::default() })
 }
@@ -52,6 +56,9 @@ impl Filesystem {
     ) -> Result<File> {
         if options.write || options.truncate {
             self.0.check_writable()?;
+            if id.is_frozen() {
+                return Err(Code::ReadOnly.into());
+            }
         }
         let file = File::open(&self.0, caller, id, options, None).await?;
         if options.write {

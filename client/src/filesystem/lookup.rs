@@ -57,7 +57,11 @@ impl Filesystem {
         parent: InodeId,
         name: &[u8],
     ) -> Result<(Inode, Option<FileMap>)> {
-        let client = &self.0;
+        let (client, parent) = (&self.0, self.0.rooted(parent));
+        if parent.hides(name) {
+            access::check_search(caller, &client.get_inode(parent).await?, name)?;
+            return Ok((client.get_inode(InodeId::SNAPSHOTS).await?, None));
+        }
         if let Some(pending) = client.bulk.lookup(parent.0, name) {
             access::check_search(caller, &client.get_inode(parent).await?, name)?;
             return Ok((pending.ok_or(Code::NotFound)?, None));
@@ -110,6 +114,7 @@ impl Filesystem {
         limit: u32,
     ) -> Result<Listing> {
         let (client, limit) = (&self.0, limit.clamp(1, MAX_LISTING_ENTRIES));
+        let directory = client.rooted(directory);
         client.bulk.settle_directory(directory.0).await;
         let is_open = |it: &Inode| access::allows(caller, it, mode::READ | mode::EXECUTE);
         let mut cached = client.cache.list(directory.0, after, limit as usize);

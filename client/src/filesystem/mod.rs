@@ -5,6 +5,7 @@ mod client;
 mod creation;
 mod lookup;
 mod renaming;
+mod snapshots;
 mod space;
 mod succession;
 
@@ -18,6 +19,7 @@ use sluicefs_proto::message::{Inode, Recall};
 pub(crate) use self::client::{Client, only_inode};
 pub use self::creation::NewMode;
 pub(crate) use self::lookup::long_page;
+pub use self::snapshots::split_name;
 pub use self::space::Space;
 pub use self::succession::{Inheritance, Loss};
 use crate::cache::Receipt;
@@ -39,7 +41,8 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Filesystem(pub(crate) Arc<Client>);
 
 impl Filesystem {
-    /// Opens a session with the filesystem of that name. It takes no leases.
+    /// Opens a session with the filesystem of that name. It takes no leases. `NAME@SNAPSHOT` gives
+    /// a read-only one, whose root is that of the snapshot.
     pub async fn open(cluster: &Cluster, name: &str) -> Result<Self> {
         Self::open_with(cluster, name, Manner::default()).await
     }
@@ -53,13 +56,22 @@ impl Filesystem {
     pub async fn open_on(
         cluster: &Cluster,
         name: &str,
-        manner: Manner,
+        mut manner: Manner,
         local: Local,
     ) -> Result<Self> {
-        let record = cluster.describe_filesystem(name).await?;
+        let (record, (_, snapshot)) = (cluster.describe_filesystem(name).await?, split_name(name));
+        manner.read_only |= snapshot.is_some();
         let (tier, drain) =
             (Tier::new(cluster, &local.tier, record.nonce), local.write_back.map(Drain::new));
-        Client::open(cluster, FilesystemId(record.id), manner, (tier, drain)).await.map(Self)
+        let opened =
+            Self(Client::open(cluster, FilesystemId(record.id), manner, (tier, drain)).await?);
+        if let Some(name) = snapshot {
+            match opened.snapshot(name).await {
+                Ok(snapshot) => _ = opened.0.snapshot.set(snapshot),
+                Err(error) => return opened.close().await.and(Err(error)),
+            }
+        }
+        Ok(opened)
     }
 
     /// [`open_with`](Self::open_with), by its id.
@@ -157,7 +169,10 @@ impl Filesystem {
 
     /// The same for a name, whose cover is its directory.
     pub fn name_lease_left(&self, parent: InodeId, name: &[u8], id: InodeId) -> Duration {
-        let Client { cache, bulk, .. } = &*self.0;
+        let (Client { cache, bulk, .. }, parent) = (&*self.0, self.0.rooted(parent));
+        if parent.hides(name) {
+            return cache.inode_left(id.0, None).unwrap_or_default();
+        }
         let is_pending =
             || bulk.lookup(parent.0, name).flatten().is_some_and(|pending| pending.id == id.0);
         let committed = cache

@@ -41,7 +41,7 @@ impl Filesystem {
         at: InodeId,
         request: HostRequest,
     ) -> Result<HostResponse> {
-        let (client, mut response) = (&self.0, HostResponse::default());
+        let (client, at, mut response) = (&self.0, self.0.rooted(at), HostResponse::default());
         let unknown =
             || Error::local(libc::EOPNOTSUPP, "the mount is too old for that; upgrade it");
         match request.kind.ok_or_else(unknown)? {

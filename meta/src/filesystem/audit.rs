@@ -8,16 +8,15 @@ use sluicefs_raft::{Error, Result, Rows};
 
 use super::order::{self, holds, promises};
 use super::usage::Delta;
-use super::{extents, keys, sets, stripes};
+use super::{compaction, extents, keys, sets, snapshots, stripes};
 use crate::table::Table;
+use crate::table::history::{self, Past, Preserved};
 
 /// Returns an error that names the first record of a filesystem group that disagrees with the
 /// others. It takes time and memory in proportion to the filesystem.
 pub fn audit(rows: &dyn Rows) -> Result<()> {
-    let mut walk =
-        Walk { rows, owners: BTreeMap::new(), stripes: BTreeSet::new(), linked: BTreeMap::new() };
-    walk.directory(&rows.read_linked(&keys::inode(InodeId::ROOT.0))?)?;
-    walk.check_links()?;
+    let mut walk = Walk::of_tree(rows)?;
+    walk.check_snapshots()?;
     walk.check_leases()?;
     let pinned = walk.check_orders()?;
     walk.orphans(pinned)?;
@@ -28,8 +27,8 @@ pub fn audit(rows: &dyn Rows) -> Result<()> {
 struct Walk<'a> {
     rows: &'a dyn Rows,
     owners: BTreeMap<u32, Delta>,
-    /// Those that the extents seen so far refer to.
-    stripes: BTreeSet<u64>,
+    /// The extents seen so far: each one's stripe, inode, end and birth.
+    references: BTreeSet<[u64; 4]>,
     /// How many names each file with several has in each directory.
     linked: BTreeMap<u64, BTreeMap<u64, u32>>,
 }
@@ -38,7 +37,40 @@ fn expect(holds: bool, what: &str, id: u64) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::Corrupt(format!("wrong {what} of {id}"))) }
 }
 
-impl Walk<'_> {
+impl<'a> Walk<'a> {
+    fn of_tree(rows: &'a dyn Rows) -> Result<Self> {
+        let (owners, references, linked) = Default::default();
+        let mut walk = Self { rows, owners, references, linked };
+        walk.directory(&rows.read_linked(&keys::inode(InodeId::ROOT.0))?)?;
+        walk.check_links().map(|()| walk)
+    }
+
+    fn check_snapshots(&mut self) -> Result<()> {
+        let (rows, all) = (self.rows, snapshots::all(self.rows)?);
+        let header = rows.read_linked(&keys::header())?;
+        for snapshot in &all {
+            Walk::of_tree(&Past { rows, epoch: snapshot.epoch })?;
+            let by_name = snapshots::named(rows, snapshot.name.as_bytes())?;
+            let is_held = by_name.as_ref() == Some(snapshot)
+                || rows.read(&keys::sessions().number(snapshot.session))?.is_some();
+            let has_tag = snapshots::with_tag(rows, snapshot.tag)?.as_ref() == Some(snapshot);
+            expect(is_held && has_tag, "snapshot", snapshot.epoch)?;
+        }
+        let counted = (header.named_snapshots + header.transient_snapshots) as usize;
+        let newest = all.last().map_or(0, |it| it.epoch);
+        expect((counted, header.snapshot_epoch) == (all.len(), newest), "count of snapshots", 0)?;
+        expect(history::is_indexed(rows)?, "index of history", 0)?;
+        for version in history::preserved(rows, (0, 0), usize::MAX)? {
+            let (inode, Preserved { born, died, .. }) = (version.inode()?, &version);
+            let is_wanted = all.iter().any(|it| (*born..*died).contains(&it.epoch))
+                || (header.prune_from..=header.prune_through).contains(died);
+            expect(is_wanted, "history", inode)?;
+            let extent = version.read_as(rows, &keys::extents(inode))?;
+            self.references.extend(extent.map(|it| [it.stripe, inode, it.end(), *born]));
+        }
+        Ok(())
+    }
+
     /// Returns the usage beneath it.
     fn directory(&mut self, directory: &Inode) -> Result<Delta> {
         let (mut usage, mut links) = (Delta::default(), 2);
@@ -147,7 +179,7 @@ impl Walk<'_> {
             let stripe = self.rows.read_linked(&keys::stripes().number(extent.stripe))?;
             let inside = extent.stripe_offset + extent.length <= stripe.length;
             expect(inside && extent.offset >= end, "extents", inode)?;
-            self.stripes.insert(stripe.id);
+            self.references.insert([stripe.id, inode, extent.end(), stored.born]);
             stored_bytes += u64::from(extent.length);
             (count, end) = (count + 1, extent.end());
         }
@@ -189,12 +221,16 @@ impl Walk<'_> {
 
     fn check_stripes(&self) -> Result<()> {
         let header = self.rows.read_linked(&keys::header())?;
-        let (snapshots, mut promised_bytes) = (header.snapshot_epoch > 0, 0);
+        let (mut references, mut promised_bytes) = (BTreeSet::new(), 0);
         let mut tallies = BTreeMap::<u32, Vec<Tally>>::new();
         let mut indexed = BTreeMap::<(u32, bool), Vec<Pointer>>::new();
         for stripe in self.rows.list(&keys::stripes().all(), usize::MAX)? {
-            let preserved = snapshots && self.rows.any(&keys::references(stripe.id).all())?;
-            expect(self.stripes.contains(&stripe.id) || preserved, "references", stripe.id)?;
+            let tails = self.rows.list_tails(keys::references(stripe.id), &[], usize::MAX)?;
+            expect(!tails.is_empty(), "references", stripe.id)?;
+            for tail in tails {
+                let [inode, end, born] = compaction::parse_reference(&tail);
+                references.insert([stripe.id, inode, end, born]);
+            }
             expect(stripe.is_sound(), "chunks", stripe.id)?;
             if stripe.is_promised() {
                 let promise = promises::find(self.rows, stripe.drainer, stripe.id)?;
@@ -216,6 +252,8 @@ impl Walk<'_> {
                 }
             }
         }
+        let stray = references.symmetric_difference(&self.references).next();
+        expect(stray.is_none(), "references", stray.map_or(0, |reference| reference[0]))?;
         expect(promised_bytes == header.promised_bytes, "count of promised bytes", 0)?;
         let all = self.rows.list(&keys::sets().all(), usize::MAX)?;
         for state in &all {

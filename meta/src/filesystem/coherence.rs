@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use sluicefs_proto::id::InodeId;
 use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::query::Kind as Question;
 use sluicefs_proto::message::response::Answer;
@@ -19,6 +20,7 @@ use sluicefs_raft::Result;
 use super::order::warden::Warden;
 use super::reach::{Reach, Touch};
 use super::read_leases::{LEASE_WAIT, ReadLeases};
+use super::snapshots::{self, frozen};
 use super::{keys, sessions, write_leases};
 use crate::service::View;
 use crate::table::Table;
@@ -38,6 +40,8 @@ pub struct Coherence {
     knows_all: bool,
     /// When each directory's write lease was last recalled.
     recalled: BTreeMap<u64, Duration>,
+    /// A snapshot is waiting for every write lease, so none is granted before then.
+    gathering_until: Duration,
 }
 
 /// What a request must wait for.
@@ -46,6 +50,8 @@ pub enum Wait {
     /// A lease or a lock.
     Holder,
     Order(u64),
+    /// The same, for a snapshot. That is no reason to give a silent host up.
+    Snapshot(u64),
 }
 
 pub fn header(view: &View) -> Result<FilesystemHeader> {
@@ -92,12 +98,22 @@ impl Coherence {
     pub fn clear_batch(&mut self, view: &View, batch: &mut Batch) -> Result<Option<Wait>> {
         self.admit_all(view)?;
         let (header, mut withheld, mut wait) = (header(view)?, Vec::new(), Wait::Holder);
-        for (place, operation) in batch.operations.iter().enumerate() {
-            let Some(kind) = &operation.kind else { continue };
+        for (place, operation) in batch.operations.iter_mut().enumerate() {
+            let Some(kind) = &mut operation.kind else { continue };
+            match kind {
+                Kind::TakeSnapshot(_) => self.gathering_until = view.tenure + RECALL_AGAIN,
+                Kind::Create(create) if view.tenure < self.gathering_until => {
+                    create.reserve_bytes = 0
+                }
+                _ => {}
+            }
+            let kind = &*kind;
             let reach = Reach::of(view.rows, kind)?;
             let rivals = write_leases::in_the_way(view.rows, &header, batch.session, &reach)?;
             if let Kind::TakeWriteLease(take) = kind
-                && (self.recalled.contains_key(&take.directory) || !rivals.is_empty())
+                && (self.recalled.contains_key(&take.directory)
+                    || !rivals.is_empty()
+                    || view.tenure < self.gathering_until)
             {
                 withheld.push((place, Code::Contended));
             } else if let Some(order) =
@@ -161,6 +177,10 @@ impl Coherence {
         if let Some(order) = self.warden.check_query(view, &header, query)? {
             return Ok(Some(Wait::Order(order)));
         }
+        let awaited = query.kind.as_ref().map(|it| frozen::awaited_by(view.rows, &header, it));
+        if let Some(order) = awaited.transpose()?.flatten() {
+            return Ok(Some(Wait::Snapshot(order)));
+        }
         if header.write_leases == 0 {
             return Ok(None);
         }
@@ -222,12 +242,32 @@ impl Coherence {
         Ok(())
     }
 
-    pub fn tidy(&mut self, view: &View, header: &FilesystemHeader, is_live: impl Fn(u64) -> bool) {
+    pub fn tidy(
+        &mut self,
+        view: &View,
+        header: &FilesystemHeader,
+        is_live: impl Fn(u64) -> bool,
+    ) -> Result<()> {
         // Holds have kept what was undone from all caches but its writer's, which may be late to hear.
         if self.undone_at.replace(header.undone_at).is_some_and(|last| last != header.undone_at) {
             self.leases.restart_all();
         }
         self.recalled.retain(|_, then| *then + CONTENDED_FOR > view.tenure);
         self.leases.tidy(view.into(), is_live);
+        // Another snapshot will come to have a deleted one's inode numbers.
+        let mut tag = 0;
+        while let Some(next) = self
+            .leases
+            .first_subject_from(InodeId(0).in_snapshot(tag + 1).0)
+            .and_then(|it| InodeId(it).tag())
+        {
+            tag = next;
+            if snapshots::with_tag(view.rows, tag)?.is_none() {
+                self.leases.restart_holders(
+                    InodeId(0).in_snapshot(tag).0..InodeId(0).in_snapshot(tag + 1).0,
+                );
+            }
+        }
+        Ok(())
     }
 }

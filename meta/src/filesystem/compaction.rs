@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 
 use sluicefs_proto::limits::{MAX_COMMIT_WRITES, SHORT_EXTENT_BYTES};
 use sluicefs_proto::message::{
-    Candidate, Code, Extent, ExtentMove, Inode, ListReferences, Reference, References, Rewrite,
-    Session,
+    Candidate, Code, Extent, ExtentMove, FilesystemHeader, Inode, ListReferences, Reference,
+    References, Rewrite, Session,
 };
 use sluicefs_raft::{Result, Rows};
 
 use super::edit::Edit;
 use super::{extents, keys, sessions, stripes};
 use crate::refusal::{Checked, require};
+use crate::table::history::{Past, version_at, versions_during};
 use crate::table::{Key, Table};
 
 /// With fewer, a file is quick to read however short they are.
@@ -43,17 +44,25 @@ pub fn dismiss(edit: &mut Edit, table: Key<Candidate>, seen: &Candidate) -> Resu
     }
 }
 
-pub fn references(rows: &dyn Rows, ask: &ListReferences) -> Result<References> {
+/// An extent's inode, end and epoch of birth, from what follows the stripe in a reference's key.
+pub fn parse_reference(tail: &[u8]) -> [u64; 3] {
+    let numbers = <[_; 3]>::try_from(tail.as_chunks().0).expect("a reference has three numbers");
+    numbers.map(u64::from_be_bytes)
+}
+
+pub fn references(
+    rows: &dyn Rows,
+    header: &FilesystemHeader,
+    ask: &ListReferences,
+) -> Result<References> {
     let mut tails = rows.list_tails(keys::references(ask.stripe), &ask.after, PAGE_REFERENCES)?;
     let mut references = Vec::new();
     for tail in &tails {
-        let [inode, end, _born] = tail.as_chunks().0 else {
-            panic!("a reference has three numbers")
-        };
-        let [inode, end] = [*inode, *end].map(u64::from_be_bytes);
-        let extent = rows.read(&keys::extents(inode).number(end))?;
-        if extent.is_some_and(|extent| extent.stripe == ask.stripe) {
-            references.push(Reference { inode, extent });
+        let [inode, end, born] = parse_reference(tail);
+        if let Some((life, extent)) = version_at(rows, &keys::extents(inode).number(end), born)? {
+            let is_preserved = life.died.is_some() || born <= header.snapshot_epoch;
+            let preserved_from = if is_preserved { born } else { 0 };
+            references.push(Reference { inode, extent: Some(extent), preserved_from });
         }
     }
     let is_full = tails.len() == PAGE_REFERENCES;
@@ -66,14 +75,18 @@ pub fn rewrite(edit: &mut Edit, session: &Session, op: Rewrite) -> Checked<()> {
     require(sessions::may_commit(session, stripe.id), Code::Fenced)?;
     require(op.moves.len() <= MAX_COMMIT_WRITES, Code::Invalid)?;
     stripes::admit(edit, &mut stripe)?;
-    let mut by_file = BTreeMap::<u64, Vec<Extent>>::new();
+    let (mut by_file, mut preserved) = (BTreeMap::<u64, Vec<Extent>>::new(), Vec::new());
     for ExtentMove { from, stripe_offset } in op.moves {
-        let Some(Reference { inode, extent: Some(old) }) = from else {
+        let Some(Reference { inode, extent: Some(old), preserved_from }) = from else {
             return Err(Code::Invalid.into());
         };
         let inside = stripe_offset.checked_add(old.length).is_some_and(|end| end <= stripe.length);
         require(inside, Code::Invalid)?;
         let new = Extent { stripe: stripe.id, stripe_offset, ..old };
+        if preserved_from != 0 {
+            preserved.push((inode, preserved_from, [old, new]));
+            continue;
+        }
         for now in
             edit.rows().list(&keys::extents(inode).from(old.offset.saturating_add(1)), PARTS)?
         {
@@ -101,6 +114,35 @@ pub fn rewrite(edit: &mut Edit, session: &Session, op: Rewrite) -> Checked<()> {
         });
         parts.iter().try_for_each(|part| extents::overwrite(edit, &mut inode, part))?;
         edit.writer.put(&keys::inode(id), &inode)?;
+    }
+    Ok(preserved
+        .into_iter()
+        .try_for_each(|(inode, born, parts)| repoint(edit, inode, born, parts))?)
+}
+
+/// Moves a part of one version of an extent, for all the trees that show it. Overwriting it would
+/// leave the snapshots holding the old stripe beside the new.
+fn repoint(edit: &mut Edit, inode: u64, born: u64, [old, new]: [Extent; 2]) -> Result<()> {
+    let key = |extent: &Extent| keys::extents(inode).number(extent.end());
+    let past = Past { rows: edit.rows(), epoch: born };
+    let found = past.list(&keys::extents(inode).from(old.offset.saturating_add(1)), 1)?.pop();
+    let Some(whole) = found.filter(|it| it.clip(old.offset, old.end()) == Some(old)) else {
+        return Ok(());
+    };
+    let (life, _) = version_at(edit.rows(), &key(&whole), born)?.expect("it has just been listed");
+    extents::release(edit, inode, &whole, life.born)?;
+    let parts = [whole.clip(0, old.offset), Some(new), whole.clip(old.end(), u64::MAX)];
+    // The last has the key that the whole had.
+    for part in parts.iter().flatten() {
+        edit.writer.amend(&key(part), life, Some(part))?;
+        edit.writer.put(&extents::reference(inode, part, life.born), &())?;
+    }
+    let added = u32::from(parts[0].is_some()) + u32::from(parts[2].is_some());
+    if added > 0 {
+        for (life, file) in versions_during(edit.rows(), &keys::inode(inode), life)? {
+            let counted = Inode { extents: file.extents + added, ..file };
+            edit.writer.amend(&keys::inode(inode), life, Some(&counted))?;
+        }
     }
     Ok(())
 }

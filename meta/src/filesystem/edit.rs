@@ -51,6 +51,12 @@ impl<'a> Edit<'a> {
         self.writer.rows()
     }
 
+    /// Has the writer preserve records for the snapshots up to that one.
+    pub fn set_snapshot_epoch(&mut self, epoch: u64) {
+        self.header.snapshot_epoch = epoch;
+        self.writer.set_epochs(self.header.epoch, epoch);
+    }
+
     /// Stores a changed inode, with a new ctime.
     pub fn save(&mut self, inode: &mut Inode) -> Result<()> {
         inode.ctime_ns = self.now_ns;

@@ -14,9 +14,9 @@ const PAGE_EXTENTS: usize = 4096;
 
 pub fn page(rows: &dyn Rows, caller: &Caller, ask: &Examine) -> Checked<Examination> {
     require(caller.uid == 0, Code::NotPermitted)?;
-    let directory = access::directory(rows, ask.directory)?.id;
-    let found =
-        rows.list(&keys::listing(directory).from(ask.after.saturating_add(1)), PAGE_ENTRIES)?;
+    let Inode { id: directory, last_cursor, .. } = access::directory(rows, ask.directory)?;
+    let span = keys::listing(directory).within(ask.after.saturating_add(1)..last_cursor + 1);
+    let found = rows.list(&span, PAGE_ENTRIES)?;
     let mut page = Examination { entries: Vec::new(), complete: found.len() < PAGE_ENTRIES };
     let mut extents = 0;
     for entry in found {

@@ -13,10 +13,11 @@ use sluicefs_raft::{Result, Rows};
 
 use super::edit::Edit;
 use super::order::promises;
+use super::snapshots::frozen;
 use super::usage::Delta;
 use super::{access, compaction, keys, sessions, stripes};
 use crate::refusal::{Checked, require};
-use crate::table::{Key, Stored, Table};
+use crate::table::{Key, Span, Stored, Table};
 
 /// An overwrite usually meets one or two extents, and a truncate any number.
 const SCAN_EXTENTS: usize = 8;
@@ -124,16 +125,20 @@ pub fn allocate(edit: &mut Edit, caller: &Caller, op: &Allocate) -> Checked<Inod
 
 /// Returns the target, and how many bytes it now shares with the source.
 pub fn copy(edit: &mut Edit, caller: &Caller, op: &CopyRange) -> Checked<(Inode, u64)> {
-    let source = access::open_file(edit.rows(), caller, op.source, mode::READ)?;
-    let mut target = access::open_file(edit.rows(), caller, op.target, mode::WRITE)?;
     let start = op.source_offset;
+    frozen::snapshot_of(edit.rows(), op.source, op.snapshot_epoch)?;
+    let (source, found) = frozen::read(edit.rows(), op.source, |rows, id| {
+        let source = access::open_file(rows, caller, id, mode::READ)?;
+        let found = rows.list(&from(&source, start), COPY_EXTENTS.min(source.extents as usize))?;
+        Ok((source, found))
+    })?;
+    let mut target = access::open_file(edit.rows(), caller, op.target, mode::WRITE)?;
     let mut length = op.length.min(source.size.saturating_sub(start));
     if length == 0 {
         return Ok((target, 0));
     }
     end_of(op.target_offset, length)?;
     require(op.source != op.target || start.abs_diff(op.target_offset) >= length, Code::Invalid)?;
-    let found = edit.rows().list(&keys::extents(source.id).from(start + 1), COPY_EXTENTS)?;
     if let Some(last) = found.get(COPY_EXTENTS - 1) {
         length = length.min(last.end() - start);
     }
@@ -152,6 +157,11 @@ pub fn copy(edit: &mut Edit, caller: &Caller, op: &CopyRange) -> Checked<(Inode,
     mark_written(edit, caller, &mut target, edit.now_ns);
     edit.save(&mut target)?;
     Ok((target, length))
+}
+
+/// The extents that hold `start` or follow it. In a snapshot, all that was appended later lies beyond.
+pub fn from(file: &Inode, start: u64) -> Span<Extent> {
+    keys::extents(file.id).within(start.min(file.size) + 1..file.size + 1)
 }
 
 pub fn mark_written(edit: &Edit, caller: &Caller, inode: &mut Inode, mtime_ns: i64) {
@@ -221,11 +231,17 @@ pub fn store(edit: &mut Edit, inode: u64, extent: &Extent) -> Result<()> {
 pub fn remove(edit: &mut Edit, inode: u64, stored: &Stored<Extent>) -> Result<()> {
     let extent = &stored.record;
     edit.writer.delete(&keys::extents(inode).number(extent.end()))?;
-    if !edit.writer.preserves(stored.born) {
-        edit.writer.delete(&reference(inode, extent, stored.born))?;
-        edit.released.insert(extent.stripe, true);
+    if edit.writer.preserves(stored.born) {
+        Ok(())
+    } else {
+        release(edit, inode, extent, stored.born)
     }
-    Ok(())
+}
+
+/// For an extent that is gone from every tree.
+pub fn release(edit: &mut Edit, inode: u64, extent: &Extent, born: u64) -> Result<()> {
+    edit.released.insert(extent.stripe, true);
+    edit.writer.delete(&reference(inode, extent, born))
 }
 
 pub fn reference(inode: u64, extent: &Extent, born: u64) -> Key<()> {

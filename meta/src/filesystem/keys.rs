@@ -3,8 +3,8 @@
 
 use sluicefs_proto::message::{
     Bar, Candidate, Drainer, Entry, Expiry, Extent, FilesystemHeader, Hold, Inode, Locks, Member,
-    MoreNames, Order, Orphan, Outcomes, Pointer, Promise, ScrubMark, Session, SetState, Stripe,
-    Turn, Usage, WriteLease, Xattr,
+    MoreNames, Order, Orphan, Outcomes, Pointer, Policy, Promise, Receipt, ScrubMark, Session,
+    SetState, Snapshot, SnapshotTag, Stripe, Turn, Usage, WriteLease, Xattr,
 };
 
 use crate::table::{Key, TREE_SPACE};
@@ -161,6 +161,31 @@ pub fn write_leases() -> Key<WriteLease> {
 /// Then the directory.
 pub fn expiries() -> Key<Expiry> {
     Key::new(b'E')
+}
+
+/// Then the epoch.
+pub fn snapshots() -> Key<Snapshot> {
+    Key::new(b'S')
+}
+
+/// It leads to the epoch.
+pub fn snapshot_name(name: &[u8]) -> Key<Pointer> {
+    Key::new(b'M').bytes(name)
+}
+
+/// Then the tag.
+pub fn snapshot_tags() -> Key<SnapshotTag> {
+    Key::new(b'G')
+}
+
+/// Then the policy's name.
+pub fn policies() -> Key<Policy> {
+    Key::new(b'Q')
+}
+
+/// Then the checkpoint's path.
+pub fn receipts(policy: &str) -> Key<Receipt> {
+    Key::new(b'X').bytes(policy.as_bytes()).tag(0)
 }
 
 pub fn drainer(id: u64) -> Key<Drainer> {

@@ -5,7 +5,8 @@ use sluicefs_proto::message::{Code, Lock, Locks, Outcome, Pointer, SetLock};
 use sluicefs_raft::{Result, Rows};
 
 use super::edit::Edit;
-use super::{access, keys};
+use super::keys;
+use super::snapshots::frozen;
 use crate::refusal::{Checked, require};
 use crate::table::Table;
 
@@ -26,7 +27,7 @@ pub fn set(edit: &mut Edit, session: u64, op: SetLock) -> Checked<Outcome> {
         if let Some(&rival) = held.iter().find(|held| held.excludes(&wanted)) {
             return Ok(Outcome { rival: Some(rival), ..outcome });
         }
-        outcome.locked = Some(access::inode(edit.rows(), op.inode)?);
+        outcome.locked = Some(frozen::inode(edit.rows(), op.inode)?);
     }
 
     let (first, last, mut locks) = (wanted.first, wanted.last, Vec::with_capacity(held.len() + 2));

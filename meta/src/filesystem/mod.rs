@@ -18,12 +18,14 @@ mod names;
 mod order;
 mod orphans;
 mod packs;
+mod policies;
 mod query;
 mod reach;
 mod read_leases;
 mod service;
 mod sessions;
 mod sets;
+mod snapshots;
 mod steward;
 mod stripes;
 mod succession;
@@ -188,6 +190,7 @@ fn apply_operation(
 ) -> Checked<Outcome> {
     let caller = &operation.caller.ok_or(Code::Invalid)?;
     let kind = operation.kind.ok_or(Code::Unsupported)?;
+    snapshots::frozen::check_spared(&kind)?;
     check_clear(edit, session, &kind)?;
     let draft = Draft::of(edit, session, (caller, &kind), operation.cancellation)?;
     let (mut outcome, is_noted) = (Outcome::default(), succession::is_noted(caller, &kind));
@@ -236,6 +239,11 @@ fn apply_operation(
         Kind::Forfeit(forfeit) => promises::forfeit(edit, session, forfeit.stripe)?,
         Kind::Seal(seal) => order::seal(edit, session, seal.inode)?,
         Kind::AcceptLoss(_) => order::bars::lift(edit, session, caller)?,
+        Kind::TakeSnapshot(take) => {
+            outcome.snapshot = Some(snapshots::take(edit, caller, session, take)?);
+        }
+        Kind::DeleteSnapshot(delete) => snapshots::delete(edit, caller, session, delete.epoch)?,
+        Kind::SetPolicy(set) => policies::set(edit, caller, *set)?,
         Kind::CloseSession(_) => {}
         Kind::Withheld(failure) => return Err(failure.into()),
     }

@@ -10,7 +10,7 @@ use sluicefs_raft::{Result, Rows};
 
 use super::edit::Edit;
 use super::usage::Delta;
-use super::{extents, keys};
+use super::{extents, keys, snapshots};
 use crate::refusal::{Checked, require};
 use crate::table::{Key, Span, Table};
 
@@ -101,8 +101,11 @@ pub fn reapable(rows: &dyn Rows) -> Result<Span<Orphan>> {
 }
 
 pub fn reap(edit: &mut Edit) -> Result<()> {
-    let mut budget = REAP_RECORDS;
+    let (mut budget, snapshots) = (REAP_RECORDS, snapshots::all(edit.rows())?);
     for orphan in edit.rows().list(&reapable(edit.rows())?, REAP_RECORDS)? {
+        // No name leads to it in a snapshot that was taken after it lost its last.
+        let newest = snapshots.iter().rfind(|it| it.index <= orphan.orphaned_at);
+        edit.set_snapshot_epoch(newest.map_or(0, |it| it.epoch));
         // The inode goes first, so that a half-freed file can't be read as one with holes.
         if let Some(inode) = edit.rows().read(&keys::inode(orphan.inode))? {
             edit.ledger.charge(&inode, -Delta::of(&inode));
@@ -122,5 +125,6 @@ pub fn reap(edit: &mut Edit) -> Result<()> {
             break;
         }
     }
+    edit.set_snapshot_epoch(snapshots.last().map_or(0, |it| it.epoch));
     Ok(())
 }

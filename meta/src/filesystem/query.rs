@@ -8,13 +8,17 @@ use sluicefs_proto::limits::{MAX_LISTING_ENTRIES, SMALL_FILE_BYTES};
 use sluicefs_proto::message::query::Kind;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{
-    Caller, Code, Extent, FileMap, Found, Inode, List, Listed, Listing, Lock, Locks, Query, Stripe,
-    Stripes, Summary, mode,
+    Caller, Code, Extent, FileMap, FilesystemHeader, Found, Inode, List, Listed, Listing, Lock,
+    Locks, Query, Snapshots, Stripe, Stripes, Summary, mode,
 };
 use sluicefs_raft::{Result, Rows};
 
 use super::order::{self, promises};
-use super::{access, compaction, examine, expiries, keys, locks, names, sets, upkeep, xattrs};
+use super::snapshots::{frozen, prune};
+use super::{
+    access, compaction, examine, expiries, extents, keys, locks, names, policies, sets, upkeep,
+    xattrs,
+};
 use crate::refusal::Checked;
 use crate::table::Table;
 
@@ -31,14 +35,37 @@ pub fn is_for_nodes(kind: &Kind) -> bool {
             | Kind::ListCandidates(_)
             | Kind::ListReferences(_)
             | Kind::GetScrubMark(_)
+            | Kind::ListReceipts(_)
     )
 }
 
 /// A summary is left for the service to add the group's members to.
 pub fn answer(rows: &dyn Rows, query: Query) -> Checked<Answer> {
     let header = rows.read(&keys::header())?.ok_or(Code::Busy)?;
-    let caller = &query.caller.ok_or(Code::Invalid)?;
-    Ok(match query.kind.ok_or(Code::Unsupported)? {
+    let asker = (&query.caller.ok_or(Code::Invalid)?, query.session);
+    let mut kind = query.kind.ok_or(Code::Unsupported)?;
+    let mut none = 0;
+    let subject = frozen::subject(&mut kind).unwrap_or(&mut none);
+    let id = InodeId(std::mem::replace(subject, InodeId(*subject).live().0));
+    match frozen::snapshot_of(rows, id.0, query.snapshot_epoch)? {
+        _ if id == InodeId::SNAPSHOTS => frozen::answer(rows, &header, &kind),
+        None => answer_from(rows, header, asker, kind),
+        Some(snapshot) => {
+            let mut answer =
+                frozen::read(rows, id.0, |past, _| answer_from(past, header, asker, kind))?;
+            frozen::mark(&mut answer, &snapshot);
+            Ok(answer)
+        }
+    }
+}
+
+fn answer_from(
+    rows: &dyn Rows,
+    header: FilesystemHeader,
+    (caller, session): (&Caller, u64),
+    kind: Kind,
+) -> Checked<Answer> {
+    Ok(match kind {
         Kind::Lookup(lookup) => {
             let parent = access::parent(rows, caller, lookup.parent, &lookup.name)?;
             let (entry, inode) = names::find(rows, parent.id, &lookup.name)?.unzip();
@@ -47,7 +74,7 @@ pub fn answer(rows: &dyn Rows, query: Query) -> Checked<Answer> {
         }
         Kind::GetXattrs(request) => Answer::Xattrs(xattrs::get(rows, caller, &request)?),
         Kind::TestLock(test) => {
-            let wanted = Lock { session: query.session, ..test.lock.ok_or(Code::Invalid)? };
+            let wanted = Lock { session, ..test.lock.ok_or(Code::Invalid)? };
             let rival = locks::rival(rows, test.inode, &wanted)?;
             Answer::Locks(Locks { locks: rival.into_iter().collect() })
         }
@@ -70,16 +97,16 @@ pub fn answer(rows: &dyn Rows, query: Query) -> Checked<Answer> {
             sets: sets::in_use(rows)?,
             retired_devices: sets::retired(rows)?,
             promised_bytes: header.promised_bytes,
-            freeing: rows.any(&keys::orphans().all())?
+            freeing: prune::is_due(&header)
+                || rows.any(&keys::orphans().all())?
                 || rows.any(&keys::dead_stripes().all())?
                 || rows.any(&keys::thinned_stripes().all())?,
             ..Summary::default()
         }),
         Kind::Examine(ask) => Answer::Examination(examine::page(rows, caller, &ask)?),
-        Kind::ListPromises(ask) => Answer::Promises(promises::list(rows, query.session, ask)?),
+        Kind::ListPromises(ask) => Answer::Promises(promises::list(rows, session, ask)?),
         Kind::GetOrder(_) => {
-            let member =
-                rows.read(&keys::sessions().number(query.session))?.and_then(|it| it.member);
+            let member = rows.read(&keys::sessions().number(session))?.and_then(|it| it.member);
             let id = member.unwrap_or_default().order;
             let (mut state, bar) =
                 (order::state(rows, &header, id)?, order::bars::of(rows, id, caller.uid)?);
@@ -87,7 +114,12 @@ pub fn answer(rows: &dyn Rows, query: Query) -> Checked<Answer> {
             Answer::OrderState(state)
         }
         Kind::ListExpiries(ask) => Answer::Expiries(expiries::list(rows, caller, ask)?),
-        Kind::GetGarbage(_) => Answer::Garbage(upkeep::garbage(rows)?),
+        Kind::GetGarbage(_) => Answer::Garbage(upkeep::garbage(rows, &header)?),
+        Kind::ListSnapshots(_) => {
+            Answer::Snapshots(Snapshots { snapshots: frozen::list(rows, &header)? })
+        }
+        Kind::ListPolicies(_) => Answer::Policies(policies::list(rows)?),
+        Kind::ListReceipts(ask) => Answer::Receipts(policies::receipts(rows, &ask)?),
         Kind::Judge(ask) => Answer::Verdicts(upkeep::judge(rows, &header, &ask)?),
         Kind::ListStripes(ask) => Answer::Stripes(upkeep::list_stripes(rows, &ask)?),
         Kind::GetStripe(ask) => {
@@ -95,7 +127,9 @@ pub fn answer(rows: &dyn Rows, query: Query) -> Checked<Answer> {
             Answer::Stripes(Stripes { stripes, next: 0 })
         }
         Kind::ListCandidates(ask) => Answer::Candidates(upkeep::list_candidates(rows, &ask)?),
-        Kind::ListReferences(ask) => Answer::References(compaction::references(rows, &ask)?),
+        Kind::ListReferences(ask) => {
+            Answer::References(compaction::references(rows, &header, &ask)?)
+        }
         Kind::GetScrubMark(ask) => {
             Answer::ScrubMark(rows.read(&keys::scrub_mark(ask.device))?.unwrap_or_default())
         }
@@ -103,7 +137,7 @@ pub fn answer(rows: &dyn Rows, query: Query) -> Checked<Answer> {
 }
 
 fn map(rows: &dyn Rows, file: Inode, start: u64, limit: usize) -> Result<FileMap> {
-    let span = keys::extents(file.id).from(start.saturating_add(1));
+    let span = extents::from(&file, start);
     let mut extents: Vec<Extent> = rows.list(&span, (limit + 1).min(file.extents as usize))?;
     let end = extents.get(limit).map_or(u64::MAX, |next| next.offset);
     extents.truncate(limit);
@@ -153,7 +187,9 @@ fn list(rows: &dyn Rows, caller: &Caller, request: List) -> Checked<Listing> {
     access::check(caller, &directory, mode::READ)?;
     let searchable = access::allows(caller, &directory, mode::EXECUTE);
     let limit = request.limit.clamp(1, MAX_LISTING_ENTRIES) as usize;
-    let span = keys::listing(directory.id).from(request.after.saturating_add(1));
+    // In a snapshot, this spares it the entries that have come since.
+    let span = keys::listing(directory.id)
+        .within(request.after.saturating_add(1)..directory.last_cursor + 1);
     let mut found = rows.list(&span, limit + 1)?;
     let complete = found.len() <= limit;
     found.truncate(limit);

@@ -1,11 +1,14 @@
 //! Which inodes an operation changes, and so which leases stand in its way.
 
+use sluicefs_proto::id::InodeId;
 use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::{Inode, Outcome};
 use sluicefs_raft::{Result, Rows};
 
 use super::{keys, names};
 use crate::table::Table;
+
+const SNAPSHOTS: Touch = Touch { inode: InodeId::SNAPSHOTS.0, directory: None };
 
 /// A change to an inode's attributes, its map or its entries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,6 +43,8 @@ pub struct Reach {
     pub removed: Option<u64>,
     /// A directory that it would leave alone, but whose names it relies on.
     pub source: Option<u64>,
+    /// It relies on the names of every directory.
+    pub reads_all: bool,
 }
 
 impl Reach {
@@ -72,7 +77,16 @@ impl Reach {
             Kind::Relocate(_) | Kind::Rewrite(_) => {}
             // No lease covers an expiry, and a map with a promised stripe fails its reader too.
             Kind::SetExpiry(_) | Kind::Deliver(_) | Kind::Forfeit(_) | Kind::Seal(_) => {}
-            Kind::AcceptLoss(_) => {}
+            Kind::AcceptLoss(_) | Kind::SetPolicy(_) => {}
+            Kind::TakeSnapshot(op) => {
+                reach.reads_all = true;
+                reach.touches.extend((!op.name.is_empty()).then_some(SNAPSHOTS));
+            }
+            Kind::DeleteSnapshot(op) => {
+                let named =
+                    rows.read(&keys::snapshots().number(op.epoch))?.filter(|it| it.session == 0);
+                reach.touches.extend(named.map(|_| SNAPSHOTS));
+            }
             Kind::Grant(_)
             | Kind::Succeed(_)
             | Kind::Claim(_)

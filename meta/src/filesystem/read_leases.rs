@@ -5,7 +5,7 @@
 //! leases last a term from its last renewal. Times are the leader's tenure.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::time::Duration;
 
 use sluicefs_proto::limits::LEASE_TERM;
@@ -108,6 +108,19 @@ impl ReadLeases {
     pub fn restart_all(&mut self) {
         let all: Vec<_> = self.holders.iter().map(|(&session, it)| (session, it.expires)).collect();
         all.into_iter().for_each(|(session, expires)| self.restart(session, expires));
+    }
+
+    pub fn first_subject_from(&self, first: u64) -> Option<u64> {
+        self.held.range((first, 0)..).next().map(|&(subject, _)| subject)
+    }
+
+    /// Recalls everything from those who have a lease on any of these.
+    pub fn restart_holders(&mut self, subjects: Range<u64>) {
+        while let Some(&(_, session)) =
+            self.held.range((subjects.start, 0)..(subjects.end, 0)).next()
+        {
+            self.restart(session, self.holders[&session].expires);
+        }
     }
 
     /// For a session that has ended.

@@ -75,13 +75,14 @@ impl FilesystemService {
     }
 
     fn hold(&mut self, view: &View, wait: Wait, ask: Ask) -> Checked<Plan> {
-        if let Wait::Order(order) = wait {
+        if let Wait::Order(order) | Wait::Snapshot(order) = wait {
             let is_speculative = matches!(
                 &ask,
                 Ask::Query(Query { kind: Some(Kind::List(list)), .. }) if list.is_speculative
             );
             require(!is_speculative, Code::Contended)?;
-            if let Some(failure) = self.coherence.warden.await_order(view, order)? {
+            let insists = matches!(wait, Wait::Order(_));
+            if let Some(failure) = self.coherence.warden.await_order(view, order, insists)? {
                 return Err(failure.into());
             }
         }
@@ -250,7 +251,7 @@ impl Service for FilesystemService {
         let sessions = view.rows.list(&keys::sessions().all(), usize::MAX)?;
         let renewed = |id| (id, self.renewed.get(&id).copied().unwrap_or(view.tenure));
         self.renewed = sessions.iter().map(|session| renewed(session.id)).collect();
-        self.coherence.tidy(view, &header, |session| self.renewed.contains_key(&session));
+        self.coherence.tidy(view, &header, |session| self.renewed.contains_key(&session))?;
         let lapsed = self.renewed.iter().filter(|(_, renewed)| has_lapsed(view, **renewed));
         let steps = self.coherence.warden.chores(view, &header)?.into_iter().map(Change::TendOrder);
         let changes = lapsed.map(|(&id, _)| Change::ExpireSession(id)).chain(replan).chain(steps);

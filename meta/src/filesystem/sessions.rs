@@ -1,6 +1,6 @@
 //! Sessions, and the ranges of ids that they hold.
 
-use sluicefs_proto::id::PARTITION_BITS;
+use sluicefs_proto::id::{INODE_LIMIT, STRIPE_LIMIT};
 use sluicefs_proto::limits::{INODE_RANGE, STRIPE_RANGE};
 use sluicefs_proto::message::{
     Batch, Code, Failure, FilesystemHeader, Grant, OpenSession, Pointer, Session,
@@ -9,13 +9,12 @@ use sluicefs_raft::{Result, Rows};
 
 use super::edit::Edit;
 use super::order::promises;
-use super::{keys, locks, orphans, write_leases};
+use super::{keys, locks, orphans, snapshots, write_leases};
 use crate::refusal::Checked;
 use crate::table::Table;
 
 /// A grant beyond this many ranges of one kind takes the oldest away.
 const MAX_RANGES: usize = 4;
-const ID_LIMIT: u64 = 1 << (u64::BITS - PARTITION_BITS);
 
 pub fn open(
     edit: &mut Edit,
@@ -54,7 +53,7 @@ pub fn open(
 
 pub fn grant(edit: &mut Edit, session: &mut Session, grant: Grant) -> Checked<()> {
     let FilesystemHeader { next_inode, next_stripe, .. } = edit.header;
-    if next_inode.max(next_stripe) >= ID_LIMIT {
+    if next_inode >= INODE_LIMIT || next_stripe >= STRIPE_LIMIT {
         return Err(Failure::new(Code::Invalid, "the filesystem has used all its ids").into());
     }
     if grant.inodes {
@@ -109,11 +108,14 @@ pub fn advance(
     spent.try_for_each(|first| edit.writer.delete(&keys::range_holder(first)))
 }
 
-/// Fences the session's ids and lets go of its orphans, locks and write leases.
+/// Fences the session's ids and lets go of its orphans, locks, write leases and transient snapshots.
 pub fn end(edit: &mut Edit, mut session: Session) -> Result<()> {
     locks::pass_on(edit, session.id, |_, _| None)?;
     write_leases::lose_all(edit, &mut session)?;
     orphans::replace_claims(edit, session.id, &[])?;
+    if edit.header.transient_snapshots > 0 {
+        snapshots::discard_all(edit, |snapshot| snapshot.session == session.id)?;
+    }
     for &first in &session.stripe_ranges {
         edit.writer.delete(&keys::range_holder(first))?;
     }

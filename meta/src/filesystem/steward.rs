@@ -117,10 +117,13 @@ pub fn withhold_growth(batch: &mut Batch) {
         let failure = match kind {
             Kind::TakeWriteLease(_) => Code::Contended.into(),
             Kind::SetXattr(set) if set.value.is_none() => continue,
+            // It lets files be copied out.
+            Kind::TakeSnapshot(take) if take.name.is_empty() => continue,
             Kind::Create(_)
             | Kind::Link(_)
             | Kind::Commit(_)
             | Kind::CopyRange(_)
+            | Kind::TakeSnapshot(_)
             | Kind::SetXattr(_) => Failure::new(
                 Code::NoSpace,
                 "the nodes' metadata disks are full; see `sluicefs status`",

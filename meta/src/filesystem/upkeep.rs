@@ -11,7 +11,8 @@ use sluicefs_proto::shard::MAX_LIST_ENTRIES;
 use sluicefs_raft::{Result, Rows};
 
 use super::edit::Edit;
-use super::{compaction, expiries, keys, orphans, sessions, stripes};
+use super::snapshots::prune;
+use super::{compaction, expiries, keys, orphans, policies, sessions, stripes};
 use crate::refusal::{Checked, require};
 use crate::table::Table;
 
@@ -33,17 +34,21 @@ pub fn apply(edit: &mut Edit, upkeep: Upkeep) -> Result<()> {
         edit.writer.put(&keys::scrub_mark(mark.device), &mark)?;
     }
     upkeep.void_expiries.iter().try_for_each(|seen| expiries::void(edit, seen))?;
-    if upkeep.reap { orphans::reap(edit) } else { Ok(()) }
+    if let Some(report) = upkeep.report {
+        policies::record(edit, *report, &upkeep.receipts)?;
+    }
+    if upkeep.reap { orphans::reap(edit).and_then(|()| prune::step(edit)) } else { Ok(()) }
 }
 
-pub fn garbage(rows: &dyn Rows) -> Result<Garbage> {
+pub fn garbage(rows: &dyn Rows, header: &FilesystemHeader) -> Result<Garbage> {
     let dead = rows.list(&keys::dead_stripes().all(), PAGE)?;
     let named: BTreeSet<u32> =
         dead.iter().flat_map(|it| &it.chunks).map(|chunk| chunk.set).collect();
     let read =
         |id: u32| Ok(rows.read_linked(&keys::sets().number(id.into()))?.set.unwrap_or_default());
     Ok(Garbage {
-        reapable: rows.any(&keys::orphans().all())? && rows.any(&orphans::reapable(rows)?)?,
+        reapable: prune::is_due(header)
+            || rows.any(&keys::orphans().all())? && rows.any(&orphans::reapable(rows)?)?,
         sets: named.into_iter().map(read).collect::<Result<_>>()?,
         dead,
     })

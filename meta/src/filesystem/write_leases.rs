@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 
+use sluicefs_proto::id::InodeId;
 use sluicefs_proto::limits::{MAX_RESERVED_BYTES, MAX_WRITE_LEASES};
 use sluicefs_proto::message::{
     Caller, Code, Failure, FilesystemHeader, Inode, ReturnWriteLeases, Session, WriteLease, mode,
@@ -62,7 +63,7 @@ pub fn in_the_way(
     for directory in changed.map(|touch| touch.inode).chain(reach.source) {
         found.extend(rival(rows, header, session, directory)?);
     }
-    for &tree in &reach.trees {
+    for tree in reach.trees.iter().copied().chain(reach.reads_all.then_some(InodeId::ROOT.0)) {
         for lease in all(rows, header)? {
             if ![0, session].contains(&lease.session)
                 && access::is_within(rows, lease.directory, tree)?

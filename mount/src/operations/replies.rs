@@ -17,11 +17,14 @@ use crate::attributes::file_attr;
 use crate::caller::Process;
 use crate::loans::Lender;
 
-/// Inode numbers are never reused.
-const GENERATION: Generation = Generation(0);
 const STATFS_BLOCK_BYTES: u32 = 4096;
 /// There is no limit on files, but `df -i` wants a number.
 const STATFS_FREE_FILES: u64 = 1 << 32;
+
+/// Only a snapshot's inode numbers are ever used again.
+fn generation(inode: &Inode) -> Generation {
+    Generation(inode.snapshot_epoch)
+}
 
 pub fn empty(reply: ReplyEmpty) -> impl FnOnce(Result<(), Errno>) {
     |result| match result {
@@ -67,7 +70,8 @@ pub fn send_listing(
     let (attributes, none) = (file_attr(&directory), &Duration::ZERO);
     for (inode, cursor, name) in [(directory.id, 1, "."), (directory.parent, 2, "..")] {
         let attributes = fuser::FileAttr { ino: INodeNo(inode), ..attributes };
-        if cursor > offset && reply.add(INodeNo(inode), cursor, name, none, &attributes, GENERATION)
+        if cursor > offset
+            && reply.add(INodeNo(inode), cursor, name, none, &attributes, generation(&directory))
         {
             return reply.ok();
         }
@@ -87,7 +91,7 @@ pub fn send_listing(
             &times.0,
             &times.1,
             &file_attr(inode),
-            GENERATION,
+            generation(inode),
         ) {
             break;
         }
@@ -108,7 +112,7 @@ impl Operations {
             Ok(inode) => {
                 let mut lender = loans.lender(thread);
                 let times = (lender.attributes(&inode), lender.name(id(parent), &name, &inode));
-                reply.entry_with_ttls(&times.0, &times.1, &file_attr(&inode), GENERATION);
+                reply.entry_with_ttls(&times.0, &times.1, &file_attr(&inode), generation(&inode));
             }
             // The kernel never keeps a miss: only the client can drop one without a directory's lock.
             Err(errno) => reply.error(errno),
@@ -135,7 +139,7 @@ impl Operations {
                     &times.0,
                     &times.1,
                     &file_attr(&inode),
-                    GENERATION,
+                    generation(&inode),
                     handle,
                     flags,
                 );

@@ -9,7 +9,7 @@ use sluicefs_client::{Filesystem, Inode, InodeId, Placement, Result};
 use sluicefs_keeper::fsck::{self, Depth, Fault};
 use sluicefs_proto::id::{GroupId, StripeId};
 use sluicefs_proto::limits::SESSION_TERM;
-use sluicefs_proto::message::{FileMap, GetMap, Usage, query};
+use sluicefs_proto::message::{FileMap, GetMap, ListSnapshots, Snapshot, Snapshots, Usage, query};
 use sluicefs_proto::nvme::ShardCommand;
 use sluicefs_proto::shard::ShardId;
 use sluicefs_proto::standing::Standings;
@@ -54,10 +54,19 @@ pub async fn check(world: &Arc<World>) {
         let is_leftover = matches!(fault, Fault::Undrained(_)) && path.contains(".recovered-");
         assert!(is_leftover && world.settings.loses_hosts, "fsck finds {fault:?} in {path}");
     };
-    fsck::check(&world.observer(), FILESYSTEM, Depth::Quick, found).await.unwrap();
+    let list = query::Kind::ListSnapshots(ListSnapshots {});
+    let Snapshots { snapshots } =
+        world.observer().query(FILESYSTEM_GROUP, &USER, list).await.unwrap();
+    for root in snapshots.iter().map(Snapshot::root).chain([InodeId::ROOT]) {
+        fsck::check(&world.observer(), (FILESYSTEM, root), Depth::Quick, found).await.unwrap();
+    }
     let delete = |fs: Filesystem| async move {
         fs.accept_loss(&USER).await?;
-        delete(&fs, walk(fs.clone()).await?).await
+        delete(&fs, walk(fs.clone()).await?).await?;
+        for snapshot in fs.snapshots().await? {
+            fs.delete_snapshot(&USER, &snapshot).await?;
+        }
+        Ok(())
     };
     while world.either_client().await.call("delete everything", delete).await.is_none() {}
 

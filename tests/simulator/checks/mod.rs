@@ -12,6 +12,7 @@ mod names;
 mod open_files;
 mod progress;
 mod shared_file;
+mod snapshots;
 pub mod write_back;
 
 use std::sync::Arc;
@@ -30,7 +31,7 @@ const NEW_FILE: OpenOptions = OpenOptions { exclusive: true, ..OpenOptions::UPDA
 
 /// The script of every seed.
 pub async fn run_all(world: Arc<World>) {
-    let checks = if world.settings.is_bulk() {
+    let mut checks = if world.settings.is_bulk() {
         vec![bulk::check(world.clone()).boxed(), bulk::check(world.clone()).boxed()]
     } else if world.settings.loses_hosts {
         vec![write_back::check(world.clone()).boxed()]
@@ -48,6 +49,9 @@ pub async fn run_all(world: Arc<World>) {
             linearizability::check(world.clone()).boxed(),
         ]
     };
+    if world.settings.takes_snapshots() && !world.settings.loses_hosts {
+        checks.push(snapshots::check(world.clone()).boxed());
+    }
     let running =
         join_all(checks.into_iter().map(|check| world.executor.start(Process::HARNESS, check)));
     let loss = world.executor.start(Process::HARNESS, losses::inflict(world.clone()));

@@ -3,10 +3,11 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use futures::join;
 use sluicefs_client::{Filesystem, InodeId, Result};
-use sluicefs_proto::message::{Code, GetOrder, OrderState, query};
+use sluicefs_proto::message::{Code, GetOrder, OrderState, TakeSnapshot, query};
 
 use super::{create, next_round, open_and_read, pattern, unless};
 use crate::world::{Client, Event, FILESYSTEM_GROUP, FILESYSTEM_NAME, USER, World};
@@ -57,6 +58,9 @@ pub async fn check(world: Arc<World>) {
     };
     let reading = async {
         while next_round(&world).await {
+            if world.settings.takes_snapshots() && world.chance(50) {
+                reader.verify_snapshot(&begun).await;
+            }
             reader.verify(&begun).await;
             world.sleep(world.millis(0..4000)).await;
         }
@@ -120,6 +124,8 @@ pub async fn delete(fs: Filesystem, version: u64) -> Result<()> {
 pub struct Reader {
     world: Arc<World>,
     fs: Filesystem,
+    /// The filesystem's, or a snapshot's.
+    root: InodeId,
     /// The newest version that it has found.
     pub newest: u64,
 }
@@ -127,7 +133,7 @@ pub struct Reader {
 impl Reader {
     pub async fn new(world: &Arc<World>) -> Self {
         let fs = Filesystem::open(&world.observer(), FILESYSTEM_NAME).await.unwrap();
-        Self { world: Arc::clone(world), fs, newest: 0 }
+        Self { world: Arc::clone(world), fs, root: ROOT, newest: 0 }
     }
 
     async fn find(&self, parent: InodeId, name: &[u8]) -> Result<Option<InodeId>> {
@@ -145,9 +151,9 @@ impl Reader {
     /// Returns whether it is published.
     async fn verify_version(&self, version: u64) -> Result<bool> {
         let name = published_name(version);
-        let Some(published) = self.find(ROOT, &name).await? else { return Ok(false) };
+        let Some(published) = self.find(self.root, &name).await? else { return Ok(false) };
         let folder = if has_marker(version) {
-            self.find(ROOT, &folder_name(version)).await?
+            self.find(self.root, &folder_name(version)).await?
         } else {
             Some(published)
         };
@@ -159,12 +165,30 @@ impl Reader {
                 bytes = unless(Code::Stale, open_and_read(self.fs.clone(), file).await)?;
             }
             if bytes != Some(shard(version, rank)) {
-                let is_withdrawn = self.find(ROOT, &name).await?.is_none();
+                let is_withdrawn = self.find(self.root, &name).await?.is_none();
                 assert!(is_withdrawn && bytes.is_none(), "checkpoint {version} is not whole");
                 return Ok(false);
             }
         }
         Ok(true)
+    }
+
+    /// What a snapshot shows has drained, and is never undone, just as what a lookup finds.
+    pub async fn verify_snapshot(&mut self, begun: &AtomicU64) {
+        let take = TakeSnapshot {
+            name: format!("at-{:x}", self.world.pick(0..u64::MAX)),
+            policy: String::new(),
+        };
+        // It waits for a host that has been destroyed until somebody else does.
+        let (environment, taking) =
+            (self.fs.cluster().environment(), self.fs.take_snapshot(&USER, take));
+        let snapshot = match environment.within(Duration::from_secs(20), taking).await {
+            None | Some(Err(sluicefs_client::Error::SessionLost)) => return,
+            Some(taken) => taken.unwrap(),
+        };
+        self.root = snapshot.root();
+        self.verify(begun).await.inspect(|()| self.world.count(Event::SnapshotVerified));
+        self.root = ROOT;
     }
 
     /// A version goes only once a later one is published, so a search upward must find one.

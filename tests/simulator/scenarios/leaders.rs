@@ -27,7 +27,11 @@ fn a_deposed_leader_answers_no_lookup_and_renews_no_session() {
             assert_eq!(node.inspect(FILESYSTEM_GROUP, |replica| replica.is_leader()), Some(true));
             let lookup = query::Kind::Lookup(Lookup { parent: ROOT.0, name: b"old".into() });
             let asks = [
-                Ask::Query(Query { caller: Some(USER.clone()), kind: Some(lookup), session: 0 }),
+                Ask::Query(Query {
+                    caller: Some(USER.clone()),
+                    kind: Some(lookup),
+                    ..Query::default()
+                }),
                 Ask::RenewSession(RenewSession {
                     session: asker.session,
                     want_tickets: true,

@@ -10,6 +10,7 @@ mod locks;
 mod lost_writes;
 mod orphans;
 mod sessions;
+mod snapshots;
 mod succession;
 mod sweeps;
 mod write_back;

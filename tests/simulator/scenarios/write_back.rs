@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use sluicefs_client::Error;
+use sluicefs_client::{Error, Filesystem};
 use sluicefs_proto::limits::SESSION_TERM;
-use sluicefs_proto::message::Code;
+use sluicefs_proto::message::{Code, TakeSnapshot};
 
 use super::{ROOT, play_with};
 use crate::checks::write_back::{Reader, delete, save};
-use crate::world::{Client, DRAIN_GRACE, Machine, Settings, USER, World};
+use crate::world::{Client, DRAIN_GRACE, FILESYSTEM_NAME, Machine, Settings, USER, World};
 
 fn slow_drains(settings: Settings) -> Settings {
     Settings { writes_back: true, loses_hosts: true, drain_rate: Some(20_000), ..settings }
@@ -69,6 +69,25 @@ fn a_host_that_is_in_nobodys_way_may_take_its_time() {
         world.start_client(0);
         world.sleep(Duration::from_secs(3)).await;
         assert_eq!(reader.load("file").await.unwrap(), [7; 50_000]);
+    });
+}
+
+#[test]
+fn a_snapshot_waits_for_a_silent_host_and_does_not_have_it_given_up() {
+    play_with(slow_drains, |world, [writer, reader]| async move {
+        writer.save("file", &[7; 50_000]).await.unwrap();
+        world.crash_client(0);
+        let fs = Filesystem::open(&world.observer(), FILESYSTEM_NAME).await.unwrap();
+        let take = TakeSnapshot { name: "one".into(), policy: String::new() };
+        let taking =
+            fs.cluster().environment().within(DRAIN_GRACE * 3, fs.take_snapshot(&USER, take));
+        assert!(taking.await.is_none());
+        assert!(fs.snapshot("one").await.unwrap().is_pending);
+        world.start_client(0);
+        world.sleep(Duration::from_secs(3)).await;
+        assert_eq!(reader.load("file").await.unwrap(), [7; 50_000]);
+        assert!(!fs.snapshot("one").await.unwrap().is_pending);
+        fs.close().await.unwrap();
     });
 }
 

@@ -269,6 +269,11 @@ fn event_of(kind: &operation::Kind) -> Option<Event> {
         operation::Kind::Relocate(relocate) => {
             (!relocate.moves.is_empty()).then_some(Event::ChunkRepaired)
         }
+        operation::Kind::Rewrite(rewrite)
+            if rewrite.moves.iter().flat_map(|it| it.from).any(|it| it.preserved_from != 0) =>
+        {
+            Some(Event::PreservedExtentRewritten)
+        }
         operation::Kind::Rewrite(_) => Some(Event::StripeRewritten),
         _ => None,
     }

@@ -77,6 +77,11 @@ impl Settings {
         self.seed % 5 == 4
     }
 
+    /// Snapshots hold space, and full devices need the room for their own checks.
+    pub fn takes_snapshots(&self) -> bool {
+        self.seed % 3 == 1 && self.capacity_bytes == 1 << 30
+    }
+
     pub fn drawn(seed: u64) -> Self {
         let mut rng = fastrand::Rng::with_seed(!seed);
         let chunk_sizes = [4 << 10, 5000, 8 << 10, 16 << 10, 64 << 10];

@@ -59,6 +59,8 @@ events!(
     BulkRemovalVerified,
     LockedRecordVerified,
     HistoryVerified,
+    SnapshotVerified,
+    PreservedExtentRewritten,
     HostDestroyed,
     DrainCancelled,
     DrainedCheckpointVerified,

@@ -48,6 +48,16 @@ pub fn state(rows: &dyn Rows, header: &FilesystemHeader, id: u64) -> Result<Orde
     })
 }
 
+/// An order that still has a turn of that number, or a lower one.
+pub fn with_turn_through(rows: &dyn Rows, number: u64) -> Result<Option<u64>> {
+    for order in rows.list(&keys::orders().all(), usize::MAX)? {
+        if rows.any(&keys::turns(order.id).below(number + 1))? {
+            return Ok(Some(order.id));
+        }
+    }
+    Ok(None)
+}
+
 /// The first turn that is not known to be ready.
 fn head(rows: &dyn Rows, order: &Order) -> Result<Option<Turn>> {
     Ok(rows.list(&keys::turns(order.id).from(order.checked + 1), 1)?.pop())

@@ -7,7 +7,7 @@ use sluicefs_raft::{Error, Result, Rows};
 
 use super::super::edit::Edit;
 use super::super::usage::Delta;
-use super::super::{extents, keys, links, names, sessions, write_leases};
+use super::super::{extents, keys, links, names, sessions, snapshots, write_leases};
 use super::{STEP_TURNS, bars, holds, retire};
 use crate::table::Table;
 
@@ -24,7 +24,7 @@ pub fn begin(edit: &Edit, order: &mut Order, lost: &Turn) -> Result<()> {
 }
 
 pub fn step(edit: &mut Edit, order: &mut Order) -> Result<()> {
-    let mut report = order.cancellation.take().unwrap_or_default();
+    let (mut report, mut oldest) = (order.cancellation.take().unwrap_or_default(), u64::MAX);
     for _ in 0..order.turns.min(STEP_TURNS as u64) {
         let turn = edit.rows().read_linked(&keys::turns(order.id).number(order.last))?;
         if let Some(old) = &turn.bytes {
@@ -41,8 +41,9 @@ pub fn step(edit: &mut Edit, order: &mut Order) -> Result<()> {
         }
         bars::impose(edit, order.id, turn.uid, &report.host)?;
         retire(edit, order, &turn)?;
-        order.last = turn.previous;
+        (order.last, oldest) = (turn.previous, turn.number);
     }
+    snapshots::discard_all(edit, |snapshot| snapshot.last_turn >= oldest)?;
     edit.header.undone_at = edit.index;
     if order.turns == 0 {
         (order.cancelling, order.needed, report.index) = (false, 0, edit.index);

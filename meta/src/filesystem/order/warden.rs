@@ -115,9 +115,9 @@ impl Warden {
         Ok(rivals.of_listing(listing)?.map(|hold| self.wait_for(view, hold)))
     }
 
-    /// Notes that a request waits for the order. Returns what to tell it if it can be held no longer.
-    pub fn await_order(&mut self, view: &View, id: u64) -> Result<Option<Failure>> {
-        self.awaited.insert(id, view.tenure);
+    /// Notes that a request waits for the order, if it `insists`. Returns what to tell it if it can be held no longer.
+    pub fn await_order(&mut self, view: &View, id: u64, insists: bool) -> Result<Option<Failure>> {
+        self.awaited.extend(insists.then_some((id, view.tenure)));
         if !view.overdue {
             return Ok(None);
         }

@@ -13,6 +13,8 @@ mod order;
 mod orphans;
 mod packs;
 mod permissions;
+mod policies;
+mod snapshots;
 mod usage;
 
 use prost::Message;
@@ -166,6 +168,7 @@ impl Rig {
 
     fn ask<T: TryFrom<Answer, Error = Failure>>(&self, question: Question) -> Answered<T> {
         let query = Query {
+            snapshot_epoch: 0,
             caller: Some(self.caller.clone()),
             kind: Some(question),
             session: self.session.id,

@@ -25,14 +25,20 @@ pub struct Model(pub BTreeMap<Path, Node>);
 impl Model {
     /// The tree that the rig has now.
     pub fn read(rig: &Rig) -> Self {
-        let (mut all, mut left) = (BTreeMap::new(), vec![(Path::new(), ROOT)]);
+        Self::read_from(rig, InodeId::ROOT)
+    }
+
+    /// The same, or a snapshot's.
+    pub fn read_from(rig: &Rig, root: InodeId) -> Self {
+        let (mut all, mut left) = (BTreeMap::new(), vec![(Path::new(), root.0)]);
         while let Some((path, id)) = left.pop() {
             let is_directory = rig.stat(id).unwrap().is_directory();
             for name in if is_directory { rig.names(id) } else { Vec::new() } {
                 let child = rig.lookup(id, &name).unwrap();
                 left.push(([&path, &[&*name.leak()][..]].concat(), child));
             }
-            all.insert(path, Node { id, bytes: (!is_directory).then(|| bytes_of(rig, id)) });
+            let bytes = (!is_directory).then(|| bytes_of(rig, id));
+            all.insert(path, Node { id: InodeId(id).live().0, bytes });
         }
         Self(all)
     }
@@ -162,6 +168,11 @@ fn draw_commit(rig: &mut Rig, rng: &mut fastrand::Rng, file: u64, bytes: &mut By
 
 /// Frees all that can be freed. The stripes that are left must be those that the model uses.
 pub fn collect(rig: &mut Rig, model: &Model) {
+    collect_for(rig, [model]);
+}
+
+/// The same for several trees.
+pub fn collect_for<'a>(rig: &mut Rig, models: impl IntoIterator<Item = &'a Model>) {
     rig.claim(rig.session.id, &[]);
     while rig.garbage() != Garbage::default() {
         rig.apply(Change::Upkeep(Upkeep {
@@ -170,7 +181,8 @@ pub fn collect(rig: &mut Rig, model: &Model) {
             ..Upkeep::default()
         }));
     }
-    let stored = model.0.values().flat_map(|node| &node.bytes).flatten().flatten();
+    let nodes = models.into_iter().flat_map(|model| model.0.values());
+    let stored = nodes.flat_map(|node| &node.bytes).flatten().flatten();
     let used: BTreeSet<u64> = stored.map(|(stripe, _)| *stripe).collect();
     let live = rig.rows.list(&keys::stripes().all(), usize::MAX).unwrap();
     assert_eq!(live.iter().map(|stripe| stripe.id).collect::<BTreeSet<_>>(), used);

@@ -24,7 +24,7 @@ fn bad_names_parents_and_types_are_refused() {
     let too_long = "n".repeat(MAX_NAME_BYTES + 1);
     assert_eq!(rig.create(ROOT, &too_long, mode::FILE), Err(Code::NameTooLong));
     assert_eq!(rig.create(file, "a", mode::FILE), Err(Code::NotDirectory));
-    assert_eq!(rig.create(u64::MAX, "a", mode::FILE), Err(Code::NotFound));
+    assert_eq!(rig.create(1 << 45, "a", mode::FILE), Err(Code::NotFound));
     assert_eq!(rig.create(ROOT, "typeless", 0o644), Err(Code::Invalid));
     assert_eq!(rig.create(ROOT, "device", mode::BLOCK_DEVICE), Err(Code::NotPermitted));
 }

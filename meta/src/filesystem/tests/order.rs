@@ -217,3 +217,23 @@ fn random_cancellations_restore_the_tree_keep_what_was_written_and_leak_nothing(
     }
     assert!(undone > SEEDS, "only {undone} cancellations undid anything");
 }
+
+#[test]
+fn a_snapshot_waits_for_the_turns_before_it_alone_and_goes_if_one_is_undone() {
+    let mut rig = Rig::new();
+    let mut host = rig.seat(1, 7);
+    rig.through(&mut host, |rig| rig.save(ROOT, "drained"));
+    let (promised, first) =
+        (rig.through(&mut host, |rig| rig.promised()), rig.freeze("first").unwrap());
+    rig.through(&mut host, |rig| rig.save(ROOT, "lost"));
+    let second = rig.freeze("second").unwrap();
+    let faults = |rig: &Rig| [&first, &second].map(|it| rig.stat(it.root().0).err());
+    assert_eq!(faults(&rig), [Some(Code::Recalling); 2]);
+    rig.through(&mut host, |rig| rig.deliver(promised[0].clone()));
+    assert_eq!(faults(&rig), [None, Some(Code::Recalling)]);
+    rig.cancel(7);
+    assert_eq!(
+        (faults(&rig), rig.names(first.root().0)),
+        ([None, Some(Code::Stale)], vec!["drained".into()])
+    );
+}
