@@ -1,15 +1,18 @@
 //! `FILESYSTEM:/path`, and reaching what it names.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fmt;
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use futures::executor::block_on;
 use sluicefs_client::config::ClientConfig;
-use sluicefs_client::{Caller, Cluster, Filesystem, Inode, InodeId, Local, Manner, OpenOptions};
+use sluicefs_client::{
+    Caller, Cluster, Filesystem, Inode, InodeId, Local, Manner, MountIdentity, Mounted, OpenOptions,
+};
+use sluicefs_sync::{ClusterEnd, End};
 
 use crate::config;
 use crate::text::printable;
@@ -36,6 +39,19 @@ impl From<OsString> for Location {
     }
 }
 
+impl Location {
+    /// The folder that a path in a filesystem is in, and its name there. `None` for a root.
+    pub fn split(&self) -> Option<(Self, Vec<u8>)> {
+        let Self::Remote { filesystem, path } = self else { return None };
+        let path = Path::new(OsStr::from_bytes(path));
+        let folder = Self::Remote {
+            filesystem: filesystem.clone(),
+            path: path.parent()?.as_os_str().as_bytes().into(),
+        };
+        Some((folder, path.file_name()?.as_bytes().into()))
+    }
+}
+
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -55,6 +71,8 @@ pub struct Remote {
 pub struct Remotes<'a> {
     config: &'a config::Flag,
     cluster: Option<Cluster>,
+    /// That of a mount which a path has led into.
+    mounted: Option<ClientConfig>,
     /// What its filesystems may do with this host's drives.
     pub local: Local,
     pub manner: Manner,
@@ -66,16 +84,16 @@ impl<'a> Remotes<'a> {
         Self {
             config,
             cluster: None,
+            mounted: None,
             local: Local::default(),
             manner: Manner::default(),
             open: Vec::new(),
         }
     }
 
-    /// Uses this cluster, and not the one that the command line names.
-    pub fn connect_to(&mut self, config: &ClientConfig) -> Result<()> {
-        self.cluster = Some(block_on(config.connect())?);
-        Ok(())
+    /// For a sync, which packs small files only under leases.
+    pub fn with_leases(config: &'a config::Flag) -> Self {
+        Self { manner: Manner { leases: true, ..Manner::default() }, ..Self::new(config) }
     }
 
     pub fn open(&mut self, name: &str) -> Result<Arc<Remote>> {
@@ -91,6 +109,48 @@ impl<'a> Remotes<'a> {
         let remote = Arc::new(Remote { filesystem: block_on(opening)?, caller });
         self.open.push((name.into(), remote.clone()));
         Ok(remote)
+    }
+
+    /// Turns a path in one of this host's mounts into the same in its filesystem, and uses that cluster.
+    pub fn see_through(&mut self, location: Location, follow: bool) -> Result<Location> {
+        let Location::Local(local) = &location else { return Ok(location) };
+        let Some(Mounted { identity, path, .. }) = Mounted::find(local, follow) else {
+            return Ok(location);
+        };
+        let config = ClientConfig::load(&identity.find_config()?)?;
+        match &self.mounted {
+            Some(first) => ensure!(first.ca == config.ca, "{location} is in another cluster"),
+            None => self.cluster = Some(block_on(config.connect())?),
+        }
+        self.mounted = Some(config);
+        Ok(Location::Remote {
+            filesystem: identity.filesystem,
+            path: [b"/", &path.into_os_string().into_vec()[..]].concat(),
+        })
+    }
+
+    /// A folder as one end of a sync.
+    pub fn end(&mut self, location: &Location) -> Result<End> {
+        let (filesystem, path) = match location {
+            Location::Local(path) => {
+                return Ok(End::Local(
+                    std::path::absolute(path).context("a folder's path is empty")?,
+                ));
+            }
+            Location::Remote { filesystem, path } if path.starts_with(b"//") => {
+                bail!("{filesystem}:// is not known here; give a local folder or FILESYSTEM:/path")
+            }
+            Location::Remote { filesystem, path } => (filesystem, path.clone()),
+        };
+        let remote = self.open(filesystem)?;
+        let config = self.mounted.clone().map_or_else(|| self.config.client(), Ok)?;
+        let identity = Some(MountIdentity::new(filesystem, &config, PathBuf::new()));
+        Ok(End::Cluster(ClusterEnd {
+            filesystem: remote.filesystem.clone(),
+            caller: remote.caller.clone(),
+            identity,
+            path,
+        }))
     }
 
     /// What a location that must be remote names.

@@ -1,11 +1,13 @@
 //! The `sluicefs` command: the command line, config files and wiring. Each command has a file.
 
+mod bucket;
 mod commands;
 mod config;
 mod host;
 mod location;
 mod process;
 mod text;
+mod transfer;
 
 use std::process::ExitCode;
 
@@ -13,8 +15,8 @@ use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    bench, cache, cat, cp, dev, device, doctor, drain, fs, fsck, gpu_check, layout, ls, mount,
-    node, scratch, stage, status, sync, target, top, unstage, volume,
+    backup, bench, cache, cat, clone, cp, dev, device, doctor, drain, fs, fsck, gpu_check, layout,
+    ls, mount, node, policy, scratch, snapshot, stage, status, sync, target, top, unstage, volume,
 };
 
 const USAGE_STATUS: u8 = 2;
@@ -75,8 +77,19 @@ enum Command {
     Device(device::Command),
     /// Copy files and folders in, out or within, with no mount
     Cp(cp::Args),
-    /// Make one folder like another, copying only what differs
-    Sync(sync::Args),
+    /// Make one folder like another, copying only what differs. Either may be in S3
+    Sync(Box<sync::Args>),
+    /// Copy a file or a folder within a filesystem, moving no data
+    Clone(clone::Args),
+    /// Create, list, delete and schedule snapshots; restore from one
+    #[command(subcommand)]
+    Snapshot(snapshot::Command),
+    /// Switch a filesystem's backups to S3 on or off; list, verify and restore them
+    #[command(subcommand)]
+    Backup(backup::Command),
+    /// Export finished checkpoints to S3; list and remove what the cluster does by itself
+    #[command(subcommand)]
+    Policy(policy::Command),
     /// List a folder, with no mount
     Ls(ls::Args),
     /// Print files, with no mount
@@ -99,7 +112,7 @@ fn main() -> ExitCode {
     let result = match command {
         Command::Dev(args) => return dev::run(&args).unwrap_or_else(|error| fail(&error)),
         Command::Node(args) => node::run(&args, &config),
-        Command::Mount(args) => mount::run(&args, &config),
+        Command::Mount(args) => mount::run(args, &config),
         Command::Status(args) => status::run(&args, &config),
         Command::Fs(command) => fs::run(command, &config),
         Command::Fsck(args) => fsck::run(&args, &config),
@@ -117,6 +130,10 @@ fn main() -> ExitCode {
         Command::Device(command) => device::run(command, &config),
         Command::Cp(args) => cp::run(&args, &config),
         Command::Sync(args) => sync::run(&args, &config),
+        Command::Clone(args) => clone::run(&args, &config),
+        Command::Snapshot(command) => snapshot::run(command, &config),
+        Command::Backup(command) => backup::run(command, &config),
+        Command::Policy(command) => policy::run(command, &config),
         Command::Ls(args) => ls::run(&args, &config),
         Command::Cat(args) => cat::run(&args, &config),
         Command::Layout(args) => layout::run(&args, &config),

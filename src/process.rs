@@ -4,6 +4,8 @@ use std::fs::{File, TryLockError};
 use std::io::{IsTerminal, Write};
 use std::path::Path;
 use std::process::Child;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -38,6 +40,16 @@ pub fn is_ignored(signal: i32) -> bool {
     mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
 }
 
+/// Set by the first stop signal, so that work can be saved and leases given back. A second ends the process.
+pub fn interrupt_flag() -> Result<Arc<AtomicBool>> {
+    let interrupt = Arc::default();
+    for signal in STOP_SIGNALS.into_iter().filter(|&signal| !is_ignored(signal)) {
+        signal_hook::flag::register_conditional_default(signal, Arc::clone(&interrupt))?;
+        signal_hook::flag::register(signal, Arc::clone(&interrupt))?;
+    }
+    Ok(interrupt)
+}
+
 /// Logs to standard error. Libraries log only their errors.
 pub fn start_logging() -> Result<()> {
     let level = match std::env::var(LOG_VARIABLE) {
@@ -55,7 +67,7 @@ pub fn start_logging() -> Result<()> {
     Ok(())
 }
 
-/// For the children of `dev`, so that none outlives it even if it is killed.
+/// For the children of `dev` and of a node, so that none outlives it even if it is killed.
 #[derive(clap::Args)]
 pub struct Tether {
     #[arg(long, hide = true, value_name = "PID")]

@@ -41,6 +41,10 @@ pub fn size(bytes: u64) -> String {
     ByteSize(bytes).display().iec().to_string()
 }
 
+pub fn unix_seconds(unix_ns: i64) -> u64 {
+    (unix_ns / 1_000_000_000).try_into().unwrap_or(0)
+}
+
 /// A Unix time, in UTC.
 pub fn moment(unix_seconds: u64) -> String {
     const YEAR_10000: u64 = 253_402_300_800;

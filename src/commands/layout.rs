@@ -3,12 +3,10 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::{self, BufWriter, Write};
-use std::os::unix::ffi::OsStringExt;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures::executor::block_on;
-use sluicefs_client::config::ClientConfig;
-use sluicefs_client::{InodeId, Mounted, OpenOptions, Placed};
+use sluicefs_client::{InodeId, OpenOptions, Placed};
 
 use crate::config;
 use crate::location::{Location, Remotes};
@@ -20,19 +18,13 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
-    let (mut location, mut remotes) = (Location::from(args.path.clone()), Remotes::new(config));
+    let (location, mut remotes) = (Location::from(args.path.clone()), Remotes::new(config));
     let shown = location.to_string();
-    if let Location::Local(path) = &location {
-        let hint = || {
-            format!("{shown} is not in a SluiceFS mount; name a file in one, or FILESYSTEM:/path")
-        };
-        let Mounted { identity, path, .. } = Mounted::find(path, true).with_context(hint)?;
-        remotes.connect_to(&ClientConfig::load(&identity.find_config()?)?)?;
-        location = Location::Remote {
-            filesystem: identity.filesystem,
-            path: path.into_os_string().into_vec(),
-        };
-    }
+    let location = remotes.see_through(location, true)?;
+    ensure!(
+        matches!(location, Location::Remote { .. }),
+        "{shown} is not in a SluiceFS mount; name a file in one, or FILESYSTEM:/path"
+    );
     let (remote, inode) = remotes.find(&location, true)?;
     let opening = remote.filesystem.open_file(&remote.caller, InodeId(inode.id), OpenOptions::READ);
     let file = block_on(opening).with_context(|| shown.clone())?;

@@ -1,8 +1,10 @@
 //! One module for each command.
 
+pub mod backup;
 pub mod bench;
 pub mod cache;
 pub mod cat;
+pub mod clone;
 pub mod cp;
 pub mod dev;
 pub mod device;
@@ -17,7 +19,9 @@ pub mod layout;
 pub mod ls;
 pub mod mount;
 pub mod node;
+pub mod policy;
 pub mod scratch;
+pub mod snapshot;
 pub mod stage;
 pub mod status;
 pub mod sync;

@@ -1,42 +1,32 @@
 //! `sluicefs sync`.
 
-use std::ffi::OsString;
-use std::io;
-use std::num::NonZeroU64;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::time::Instant;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{BufReader, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
-use indicatif::ProgressBar;
-use sluicefs_client::MountIdentity;
-use sluicefs_sync::{Action, ClusterEnd, End, Filter, Observer, Options, Pattern, Shard, Summary};
+use anyhow::{Context, Result, ensure};
+use sluicefs_sync::s3::{self, S3End, Version};
+use sluicefs_sync::{End, Options, Shard, Summary};
 
-use crate::config::{self, Size};
+use crate::bucket::{LockFlags, StoreFlags};
+use crate::config;
 use crate::location::{Location, Remotes};
-use crate::process::STOP_SIGNALS;
-use crate::text::{notice, printable, progress_bar, say, size};
-
-const MIN_RATE: Size = Size(100_000);
+use crate::text::say;
+use crate::transfer::{self, RateFlag};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The folder to read: a local path, or FILESYSTEM:/path
+    /// The folder to read: a local path, FILESYSTEM:/path or s3://BUCKET/PREFIX
     source: OsString,
     /// The folder that is to hold the same. It is made if it is missing
     destination: OsString,
-    /// Take only what matches one of these, such as '*.safetensors' or /train/
-    #[arg(long, value_name = "PATTERN")]
-    include: Vec<Pattern>,
-    /// Leave out what matches, and never delete it
-    #[arg(long, value_name = "PATTERN")]
-    exclude: Vec<Pattern>,
+    #[command(flatten)]
+    transfer: transfer::Flags,
     /// Delete what the source lacks, once all else has succeeded
     #[arg(long)]
     delete: bool,
-    /// Print what would be done, and change nothing
-    #[arg(short = 'n', long, alias = "dryrun")]
-    dry_run: bool,
     /// Compare both ends byte for byte, change nothing, and fail if they differ
     #[arg(long)]
     verify: bool,
@@ -46,131 +36,144 @@ pub struct Args {
     /// Do only part I of N, from 0. Other hosts do the other parts
     #[arg(long, value_name = "I/N", default_value = "0/1", hide_default_value = true)]
     shard: Shard,
-    /// Read at most this much a second
-    #[arg(long, value_name = "SIZE")]
-    rate: Option<Size>,
-    /// How many files to work on at once
-    #[arg(short, long, default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..=256))]
-    jobs: u16,
+    #[command(flatten)]
+    rate: RateFlag,
     /// Leave copies with your own user and group
     #[arg(long)]
     no_owners: bool,
     /// Leave extended attributes and ACLs alone
     #[arg(long)]
     no_xattrs: bool,
-    /// Print each thing that is done
-    #[arg(short, long)]
-    verbose: bool,
+    /// Read a filesystem as it changes, and not from a snapshot
+    #[arg(long)]
+    no_snapshot: bool,
+    #[command(flatten)]
+    store: StoreFlags,
+    #[command(flatten)]
+    lock: LockFlags,
+    /// After an upload, write each object's path, version id and ETag to this file
+    #[arg(long, value_name = "FILE", conflicts_with = "dry_run")]
+    versions: Option<PathBuf>,
+    /// Fetch the versions that such a file names, and not the newest
+    #[arg(long, value_name = "FILE")]
+    from_versions: Option<PathBuf>,
+    /// Fetch this version of the one object that the source names
+    #[arg(long, value_name = "ID", conflicts_with_all = ["from_versions", "delete"])]
+    version_id: Option<String>,
+    /// Leave symbolic links and special files out of an upload, with no complaint
+    #[arg(long)]
+    skip_links: bool,
+    /// Don't check objects by their ETags, for a store where those are not MD5 digests
+    #[arg(long)]
+    ignore_etags: bool,
 }
 
-struct Terminal {
-    bar: ProgressBar,
-    prints_actions: bool,
+fn is_url(text: &OsStr) -> bool {
+    text.as_bytes().get(..5).is_some_and(|start| start.eq_ignore_ascii_case(b"s3://"))
 }
 
-impl Observer for Terminal {
-    fn will_read(&self, bytes: u64) {
-        self.bar.set_length(bytes);
-        self.bar.reset();
+impl Args {
+    fn check_flags(&self) -> Result<()> {
+        let (fetches, uploads) = (is_url(&self.source), is_url(&self.destination));
+        let is_for_uploads =
+            self.lock.retention().is_some() || self.versions.is_some() || self.skip_links;
+        ensure!(
+            uploads || !is_for_uploads,
+            "--retain, --versions and --skip-links need an s3:// destination"
+        );
+        ensure!(
+            fetches || self.from_versions.is_none() && self.version_id.is_none(),
+            "--from-versions and --version-id need an s3:// source"
+        );
+        ensure!(
+            fetches || uploads || self.store == StoreFlags::default(),
+            "neither end is in a bucket; write s3://BUCKET/PREFIX"
+        );
+        Ok(())
     }
 
-    fn has_read(&self, bytes: u64) {
-        self.bar.inc(bytes);
+    fn bucket(&self, url: &OsStr) -> Result<S3End> {
+        let mut store = self.store.store(url.to_str().context("a key must be UTF-8")?)?;
+        let read = |path: &PathBuf| {
+            let all = File::open(path).and_then(|file| Version::decode_all(BufReader::new(file)));
+            all.with_context(|| format!("can't read {}", path.display()))
+        };
+        let mut versions = self.from_versions.as_ref().map(read).transpose()?;
+        if self.version_id.is_some() {
+            ensure!(
+                !store.prefix.is_empty() && !url.as_bytes().ends_with(b"/"),
+                "--version-id needs one object's URL"
+            );
+            store.prefix.pop();
+            let path = store.prefix.split_off(store.prefix.rfind('/').map_or(0, |slash| slash + 1));
+            versions =
+                Some(vec![Version { path, version_id: self.version_id.clone(), etag: None }]);
+        }
+        let (retention, ignores_etags, skips_links) =
+            (self.lock.retention(), self.ignore_etags, self.skip_links);
+        Ok(S3End { store, versions, retention, ignores_etags, skips_links, last: None })
     }
 
-    fn acted(&self, action: Action, path: &[u8]) {
-        if self.prints_actions {
-            // The last line fails too, and says why.
-            _ = self.bar.suspend(|| say(format_args!("{:6} {}", action.verb(), printable(path))));
+    /// Returns it with its name.
+    fn end(&self, text: &OsStr, remotes: &mut Remotes) -> Result<(End, String)> {
+        if is_url(text) {
+            return self.bucket(text).map(|end| (End::S3(end.clone()), s3::url(&end.store)));
         }
+        let mut location = Location::from(text.to_owned());
+        let name = location.to_string();
+        if is_url(&self.destination) && !self.no_snapshot {
+            location = remotes
+                .see_through(location, true)
+                .context("can't take a snapshot to upload from; --no-snapshot does without")?;
+        }
+        Ok((remotes.end(&location)?, name))
     }
-
-    fn failed(&self, verb: &str, path: &[u8], cause: &io::Error) {
-        let path = if path.is_empty() { "the destination".into() } else { printable(path) };
-        self.bar.suspend(|| notice(format_args!("can't {verb} {path}: {cause}")));
-    }
-}
-
-fn end(location: &Location, remotes: &mut Remotes, config: &config::Flag) -> Result<End> {
-    Ok(match location {
-        Location::Local(path) => {
-            End::Local(std::path::absolute(path).context("a folder's path is empty")?)
-        }
-        Location::Remote { path, .. } if path.starts_with(b"//") => {
-            bail!("{location} is a URL; give a local folder or FILESYSTEM:/path")
-        }
-        Location::Remote { filesystem, path } => {
-            let remote = remotes.open(filesystem)?;
-            End::Cluster(ClusterEnd {
-                filesystem: remote.filesystem.clone(),
-                caller: remote.caller.clone(),
-                identity: MountIdentity::new(
-                    filesystem,
-                    &config.client()?,
-                    config.client_path()?.into(),
-                ),
-                path: path.clone(),
-            })
-        }
-    })
 }
 
 pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
-    ensure!(
-        args.rate.is_none_or(|rate| rate.0 >= MIN_RATE.0),
-        "--rate is too low; give at least {MIN_RATE}"
-    );
+    args.check_flags()?;
+    let common = args.transfer.options()?;
     let options = Options {
-        filter: Filter::new(args.include.clone(), args.exclude.clone()),
+        reads_live: args.no_snapshot,
         shard: args.shard,
         deletes: args.delete,
         compares_bytes: args.checksum || args.verify,
-        is_dry: args.dry_run || args.verify,
+        is_dry: common.is_dry || args.verify,
         keeps_owners: !args.no_owners,
         keeps_xattrs: !args.no_xattrs,
-        bytes_per_second: args.rate.and_then(|rate| NonZeroU64::new(rate.0)),
-        threads: usize::from(args.jobs).try_into()?,
+        bytes_per_second: args.rate.bytes_per_second()?,
+        ..common
     };
-    let [source, destination] =
-        [&args.source, &args.destination].map(|it| Location::from(it.clone()));
-    let (mut remotes, began) = (Remotes::new(config), Instant::now());
-    remotes.manner.leases = true;
-    let (from, to) =
-        (end(&source, &mut remotes, config)?, end(&destination, &mut remotes, config)?);
+    let (mut remotes, mut terminal) =
+        (Remotes::with_leases(config), args.transfer.terminal(&options));
+    let (from, source) = args.end(&args.source, &mut remotes)?;
+    let (to, destination) = args.end(&args.destination, &mut remotes)?;
+    // An earlier record stays until there is a whole new one.
+    let unwritable =
+        || format!("can't write {}", args.versions.clone().unwrap_or_default().display());
+    let record =
+        args.versions.as_ref().map(|path| File::options().append(true).create(true).open(path));
+    let record = record.transpose().with_context(unwritable)?;
+    terminal.versions = record.is_some().then(Default::default);
 
-    // The first signal lets it save its work and give its leases back. A second ends it at once.
-    let interrupt = Arc::new(AtomicBool::new(false));
-    for signal in STOP_SIGNALS.into_iter().filter(|&signal| !crate::process::is_ignored(signal)) {
-        signal_hook::flag::register_conditional_default(signal, Arc::clone(&interrupt))?;
-        signal_hook::flag::register(signal, Arc::clone(&interrupt))?;
+    let summary = terminal
+        .watch(|interrupt| sluicefs_sync::run((&from, &to), &options, &terminal, interrupt));
+    let summary = summary.with_context(|| format!("can't sync {source} to {destination}"))?;
+    if args.verify { judge(summary) } else { terminal.conclude(&options, summary) }?;
+    if let Some((mut file, all)) = record.zip(terminal.versions) {
+        // A pipe has no length.
+        _ = file.set_len(0);
+        file.write_all(Version::encode_all(all.into_inner()).as_bytes())
+            .with_context(unwritable)?;
     }
-    let terminal = Terminal { bar: progress_bar(), prints_actions: args.verbose || options.is_dry };
-    let summary = sluicefs_sync::run((&from, &to), &options, &terminal, &interrupt);
-    terminal.bar.finish_and_clear();
-    conclude(args, summary.with_context(|| format!("can't sync {source} to {destination}"))?, began)
+    Ok(())
 }
 
-fn conclude(args: &Args, summary: Summary, began: Instant) -> Result<()> {
-    let Summary { copied, copied_bytes, updated, deleted, unchanged, failed, withheld } = summary;
-    let (bytes, differences) = (size(copied_bytes), copied + updated + deleted + withheld);
-    if args.verify {
-        ensure!(differences == 0, "the ends differ in {differences} of their paths");
-        ensure!(failed == 0, "{failed} of the paths could not be compared, or differ in kind");
-        return say(format_args!("the ends are the same: {unchanged} compared"));
-    } else if args.dry_run {
-        say(format_args!(
-            "would copy {copied} ({bytes}), update {updated} and delete {deleted}; {unchanged} unchanged"
-        ))?;
-    } else {
-        let seconds = began.elapsed().as_secs_f64();
-        say(format_args!(
-            "copied {copied} ({bytes}), updated {updated} and deleted {deleted} in {seconds:.1} s; {unchanged} unchanged"
-        ))?;
-    }
-    ensure!(
-        withheld == 0,
-        "{failed} failed, so the {withheld} that the source lacks were not deleted"
-    );
-    ensure!(failed == 0, "{failed} failed");
-    Ok(())
+fn judge(
+    Summary { copied, updated, deleted, unchanged, failed, withheld, .. }: Summary,
+) -> Result<()> {
+    let differences = copied + updated + deleted + withheld;
+    ensure!(differences == 0, "the ends differ in {differences} of their paths");
+    ensure!(failed == 0, "{failed} of the paths could not be compared, or differ in kind");
+    say(format_args!("the ends are the same: {unchanged} compared"))
 }

@@ -14,6 +14,8 @@ const OWNER_WRITES: u32 = 0o200;
 
 pub struct Keeping {
     pub caller: Caller,
+    /// For a bucket's objects: copies get a mode and a time when they are made, and are left alone later.
+    pub is_plain: bool,
     keeps_owners: bool,
     pub xattrs: XattrChoice,
 }
@@ -40,10 +42,17 @@ fn with_way_out(error: Error, what: &str, flag: &str) -> Error {
 
 impl Keeping {
     pub fn new(options: &Options) -> Self {
+        let (keeps_owners, xattrs) =
+            (options.keeps_owners, options.keeps_xattrs.then_some(is_portable as _));
+        Self { is_plain: false, keeps_owners, xattrs, ..Self::plain() }
+    }
+
+    pub fn plain() -> Self {
         Self {
             caller: sluicefs_client::this_process(),
-            keeps_owners: options.keeps_owners,
-            xattrs: options.keeps_xattrs.then_some(is_portable),
+            is_plain: true,
+            keeps_owners: false,
+            xattrs: None,
         }
     }
 
@@ -66,9 +75,10 @@ impl Keeping {
     }
 
     pub fn differ(&self, copy: &Node, original: &Node) -> bool {
-        self.ownership(copy, original) != (copy.uid, copy.gid, copy.permissions)
-            || !copy.has_time_of(original)
-            || copy.xattrs != original.xattrs
+        !self.is_plain
+            && (self.ownership(copy, original) != (copy.uid, copy.gid, copy.permissions)
+                || !copy.has_time_of(original)
+                || copy.xattrs != original.xattrs)
     }
 
     /// The time comes last, so a copy that has it is whole.

@@ -1,8 +1,7 @@
 //! Copying and comparing files' bytes.
 
-use std::cell::Cell;
 use std::collections::BTreeSet;
-use std::io::{Error, ErrorKind, Result};
+use std::io::{ErrorKind, Result};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -11,96 +10,21 @@ use parking_lot::Mutex;
 use crate::draft::Draft;
 use crate::job::Job;
 use crate::node::{Kind, Node};
+use crate::original::{Original, PIECE_BYTES, cut_short, index, pieces};
 use crate::path::split;
 use crate::plan::Step;
-use crate::tree::{Access, File, Tree};
+use crate::tree::cluster::wait;
+use crate::tree::{Access, File, Source, SourceFile, Tree};
 
-const PIECE_BYTES: u64 = 1 << 20;
 /// A run that is killed loses about this much of its work on a large file.
 const SAVE_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The source and the destination.
-pub type Trees<'a> = (&'a dyn Tree, &'a dyn Tree);
+pub type Trees<'a> = (&'a dyn Source, &'a dyn Tree);
 
-fn changed() -> Error {
-    Error::other("it changed while it was read")
-}
-
-/// A file of the source. Whatever becomes of it, its listed size is told as read in the end.
-struct Original<'a> {
-    job: &'a Job<'a>,
-    file: Box<dyn File + 'a>,
-    node: Node,
-    told_bytes: Cell<u64>,
-    listed_bytes: u64,
-}
-
-impl<'a> Original<'a> {
-    fn open(job: &'a Job, tree: &'a dyn Tree, step: &Step) -> Result<Self> {
-        let file = tree.open(step.path, Access::Read)?;
-        let node = Some(file.stat(job.keeping.xattrs)?)
-            .filter(|it| it.kind == Kind::File)
-            .ok_or_else(changed)?;
-        Ok(Self { job, file, node, told_bytes: Cell::new(0), listed_bytes: step.original.size })
-    }
-
-    fn tell_read_until(&self, offset: u64) {
-        let offset = offset.min(self.listed_bytes);
-        self.job.observer.has_read(offset - self.told_bytes.replace(offset));
-    }
-
-    fn read(&self, range: Range<u64>, into: &mut Vec<u8>) -> Result<()> {
-        self.job.wait_to_read(range.end - range.start)?;
-        read(self.file.as_ref(), range.clone(), into)?;
-        self.tell_read_until(range.end);
-        Ok(())
-    }
-
-    fn check_unchanged(&self) -> Result<()> {
-        let now = self.file.stat(None)?;
-        if (now.size, now.mtime_ns) == (self.node.size, self.node.mtime_ns) {
-            Ok(())
-        } else {
-            Err(changed())
-        }
-    }
-
-    /// The pieces, from `offset` on, in which any of these files has bytes stored.
-    fn each_piece(
-        &self,
-        files: &[&dyn File],
-        mut offset: u64,
-        mut work: impl FnMut(Range<u64>) -> Result<()>,
-    ) -> Result<()> {
-        let size = self.node.size;
-        while offset < size {
-            let runs = files.iter().map(|file| {
-                if self.node.is_small() { Ok(Some(offset..size)) } else { file.data_from(offset) }
-            });
-            let runs = runs.collect::<Result<Vec<_>>>()?;
-            let Some(run) = runs.into_iter().flatten().min_by_key(|run| run.start) else { break };
-            offset = run.end.max(run.start + 1).min(size);
-            let mut starts = (run.start..offset).step_by(index(PIECE_BYTES));
-            starts.try_for_each(|start| work(start..offset.min(start + PIECE_BYTES)))?;
-        }
-        Ok(())
-    }
-}
-
-impl Drop for Original<'_> {
-    fn drop(&mut self) {
-        self.tell_read_until(self.listed_bytes);
-    }
-}
-
-fn index(bytes: u64) -> usize {
-    bytes.try_into().expect("a piece is small")
-}
-
-fn read(file: &dyn File, range: Range<u64>, into: &mut Vec<u8>) -> Result<()> {
+fn read(file: &dyn SourceFile, range: Range<u64>, into: &mut Vec<u8>) -> Result<()> {
     into.resize(index(range.end - range.start), 0);
-    file.read(range.start, into)
-        .map_err(|error| if error.kind() == ErrorKind::UnexpectedEof { changed() } else { error })
+    file.read(range.start, into).map_err(cut_short)
 }
 
 /// Returns the paths of the files whose copies have other bytes.
@@ -117,10 +41,16 @@ pub fn compare_all<'a>(job: &Job, trees: Trees, steps: &[Step<'a>]) -> BTreeSet<
 }
 
 fn differs(job: &Job, (from, to): Trees, step: &Step) -> Result<bool> {
-    let (original, copy) = (Original::open(job, from, step)?, to.open(step.path, Access::Read)?);
+    let (original, copy) =
+        (Original::open(job, from, step.path, step.original)?, to.read(step.path)?);
     let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-    let mut differs = !copy.stat(None)?.is_like(&original.node);
-    original.each_piece(&[original.file.as_ref(), copy.as_ref()], 0, |piece| {
+    let found = copy.stat(None)?;
+    let mut differs = if job.keeping.is_plain {
+        found.size != original.node.size
+    } else {
+        !found.is_like(&original.node)
+    };
+    original.each_piece(Some(copy.as_ref()), 0, |piece| {
         if !differs {
             original.read(piece.clone(), &mut ours)?;
             read(copy.as_ref(), piece, &mut theirs)?;
@@ -133,7 +63,7 @@ fn differs(job: &Job, (from, to): Trees, step: &Step) -> Result<bool> {
 
 /// Copies the file as it is now, which may not be as it was listed.
 pub fn copy_file(job: &Job, (from, to): Trees, step: &Step) -> Result<()> {
-    let original = Original::open(job, from, step)?;
+    let original = Original::open(job, from, step.path, step.original)?;
     let mut writer =
         Writer { job, to, path: step.path, draft: Draft::new(step.path, &original.node)? };
     let resumed = step.drafts.iter().fold(None, |resumed, &old| writer.inherit(old, resumed));
@@ -143,7 +73,12 @@ pub fn copy_file(job: &Job, (from, to): Trees, step: &Step) -> Result<()> {
     let file = resumed.map_or_else(|| to.open(&writer.place(), Access::Create), Ok)?;
     let copied = writer.fill(&original, file);
     // What has been saved is worth keeping for the next run, unless the fault is this file's.
-    if copied.is_err() && (writer.draft.saved_bytes == 0 || original.check_unchanged().is_err()) {
+    let is_spoilt = |error: &std::io::Error| {
+        writer.draft.saved_bytes == 0
+            || error.kind() == ErrorKind::InvalidData
+            || original.check_unchanged().is_err()
+    };
+    if copied.as_ref().is_err_and(is_spoilt) {
         _ = to.remove(&writer.place(), false);
     }
     copied
@@ -151,15 +86,40 @@ pub fn copy_file(job: &Job, (from, to): Trees, step: &Step) -> Result<()> {
 
 /// It is made under its own name, since a rename would have to commit it alone, and not in a pack.
 fn copy_new_small_file(original: &Original, to: &dyn Tree, path: &[u8]) -> Result<()> {
-    let (job, mut bytes) = (original.job, Vec::new());
-    original.read(0..original.node.size, &mut bytes)?;
-    original.check_unchanged()?;
+    let (job, mut runs) = (original.job, Vec::new());
+    if !job.shares_stripes {
+        original.each_piece(None, 0, |piece| {
+            let mut bytes = Vec::new();
+            original.read(piece.clone(), &mut bytes).map(|()| runs.push((piece, bytes)))
+        })?;
+        original.check_unchanged()?;
+    }
     let file = to.open(path, Access::Create)?;
-    let written =
-        file.write(0, &bytes).and_then(|()| finish(job, (to, path), file, &original.node));
-    written.inspect_err(|_| drop(to.remove(path, false)))?;
-    job.count(|summary| summary.copied_bytes += original.node.size);
-    Ok(())
+    let write = || {
+        let mut end = share(original, file.as_ref())?;
+        for (run, bytes) in &runs {
+            file.write(run.start, bytes)?;
+            job.count(|summary| summary.copied_bytes += run.end - run.start);
+            end = run.end;
+        }
+        if end < original.node.size { file.set_size(original.node.size) } else { Ok(()) }
+    };
+    let written = write().and_then(|()| finish(job, (to, path), file, &original.node));
+    written.inspect_err(|_| drop(to.remove(path, false)))
+}
+
+/// Within one filesystem, gives the copy its original's stripes. Returns how far that went.
+fn share(original: &Original, copy: &dyn File) -> Result<u64> {
+    let handles = original.file.handle().zip(copy.handle()).filter(|_| original.job.shares_stripes);
+    let (Some((from, to)), mut end) = (handles, 0) else { return Ok(0) };
+    while end < original.node.size {
+        match wait(to.copy_from(from, end, end, original.node.size - end))? {
+            0 => return Err(cut_short(ErrorKind::UnexpectedEof.into())),
+            bytes => end += bytes,
+        }
+    }
+    original.job.count(|summary| summary.shared_bytes += end);
+    original.check_unchanged().map(|()| end)
 }
 
 fn finish(
@@ -224,9 +184,15 @@ impl<'a> Writer<'a> {
     }
 
     fn fill(&mut self, original: &Original, file: Box<dyn File + '_>) -> Result<()> {
-        let (mut bytes, mut saved_at, mut end) =
-            (Vec::new(), Instant::now(), self.draft.saved_bytes);
-        let written = original.each_piece(&[original.file.as_ref()], end, |piece| {
+        let (mut bytes, mut saved_at) = (Vec::new(), Instant::now());
+        if let Some(check) = original.file.checker().filter(|_| self.draft.saved_bytes > 0) {
+            let saved = self.to.read(&self.place())?;
+            for piece in pieces(0..self.draft.saved_bytes, PIECE_BYTES) {
+                read(saved.as_ref(), piece, &mut bytes).and_then(|()| check(&bytes))?;
+            }
+        }
+        let mut end = share(original, file.as_ref())?.max(self.draft.saved_bytes);
+        let written = original.each_piece(None, end, |piece| {
             original.read(piece.clone(), &mut bytes)?;
             file.write(piece.start, &bytes)?;
             self.job.count(|summary| summary.copied_bytes += piece.end - piece.start);

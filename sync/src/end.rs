@@ -1,17 +1,19 @@
-//! The two folders as the user names them, and making one that is missing.
+//! The two ends as the user names them, and making a folder that is missing.
 
-use std::io::{ErrorKind, Result};
+use std::io::{Error, ErrorKind, Result};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use sluicefs_client::{Caller, Filesystem, MountIdentity};
 
 use crate::attributes::Keeping;
+use crate::backup::BackupEnd;
 use crate::node::{Kind, Node};
 use crate::path::split;
+use crate::s3::S3End;
 use crate::tree::cluster::Cluster;
 use crate::tree::local::Local;
-use crate::tree::{Change, Tree};
+use crate::tree::{Change, Source, Tree};
 
 /// Those of the folders that are made above a destination.
 const PASSAGE: u32 = 0o755;
@@ -23,6 +25,10 @@ pub enum End {
     Local(PathBuf),
     /// In a filesystem.
     Cluster(ClusterEnd),
+    /// In a bucket.
+    S3(S3End),
+    /// The root of a backup. It can only be read.
+    Backup(BackupEnd),
 }
 
 /// A folder in a filesystem.
@@ -30,10 +36,10 @@ pub enum End {
 pub struct ClusterEnd {
     /// Small files are packed only if it takes leases.
     pub filesystem: Filesystem,
-    /// This process.
+    /// Who reads and writes it.
     pub caller: Caller,
-    /// What a mount of it would say.
-    pub identity: MountIdentity,
+    /// What a mount of it would say. Without it, a local end in such a mount is not seen to overlap.
+    pub identity: Option<MountIdentity>,
     /// From its root.
     pub path: Vec<u8>,
 }
@@ -43,6 +49,9 @@ impl End {
         Ok(match self {
             Self::Local(path) => Box::new(Local::open(path)?),
             Self::Cluster(end) => Box::new(Cluster::open(end.clone())?),
+            Self::S3(_) | Self::Backup(_) => {
+                return Err(Error::other("it is no folder; give a local one, or FILESYSTEM:/path"));
+            }
         })
     }
 
@@ -58,6 +67,7 @@ impl End {
                 let above = Self::Cluster(ClusterEnd { path: above.to_vec(), ..end.clone() });
                 (!matches!(name, b"." | b"..")).then_some((above, name))
             }
+            Self::S3(_) | Self::Backup(_) => None,
         }
     }
 
@@ -72,7 +82,7 @@ impl End {
     }
 
     /// Makes it, with the owner and permissions of the top of `model`, but open to its owner.
-    pub(crate) fn make_like(&self, model: &dyn Tree, keeping: &Keeping) -> Result<Box<dyn Tree>> {
+    pub(crate) fn make_like(&self, model: &dyn Source, keeping: &Keeping) -> Result<Box<dyn Tree>> {
         let top = model.stat(b"", keeping.xattrs)?;
         let top = Node { permissions: top.permissions | 0o700, ..top };
         self.make(&|tree| keeping.apply(tree, b"", &tree.stat(b"", keeping.xattrs)?, &top))

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use glob::MatchOptions;
 
-use crate::path::split;
+use crate::path::{split, upward};
 
 const MATCHING: MatchOptions = MatchOptions {
     case_sensitive: true,
@@ -67,6 +67,14 @@ impl Filter {
 
     pub(crate) fn excludes(&self, path: &[u8], is_folder: bool) -> bool {
         self.excludes.iter().any(|pattern| pattern.matches(path, is_folder))
+    }
+
+    /// For a path that was not reached through its folders.
+    pub(crate) fn takes(&self, path: &[u8], is_folder: bool) -> bool {
+        let steps = || upward(path).map(|above| (above, is_folder || above.len() < path.len()));
+        !steps().any(|(above, is_folder)| self.excludes(above, is_folder))
+            && (self.includes_all()
+                || steps().any(|(above, is_folder)| self.includes(above, is_folder)))
     }
 
     pub(crate) fn is_empty(&self) -> bool {

@@ -1,6 +1,7 @@
 //! What a sync's threads share: its counts, its pace, and whether it goes on.
 
 use std::io::{self, ErrorKind};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
@@ -16,7 +17,9 @@ pub struct Job<'a> {
     pub options: &'a Options,
     pub observer: &'a dyn Observer,
     pub keeping: Keeping,
-    interrupt: &'a AtomicBool,
+    /// Both ends are in one filesystem.
+    pub shares_stripes: bool,
+    pub interrupt: &'a Arc<AtomicBool>,
     is_halted: AtomicBool,
     state: Mutex<State>,
 }
@@ -41,7 +44,7 @@ impl<'a> Job<'a> {
     pub fn new(
         options: &'a Options,
         observer: &'a dyn Observer,
-        interrupt: &'a AtomicBool,
+        interrupt: &'a Arc<AtomicBool>,
     ) -> Self {
         let state = Mutex::new(State {
             summary: Summary::default(),
@@ -52,6 +55,7 @@ impl<'a> Job<'a> {
             options,
             observer,
             keeping: Keeping::new(options),
+            shares_stripes: false,
             interrupt,
             is_halted: false.into(),
             state,

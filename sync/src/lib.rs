@@ -1,42 +1,52 @@
-//! Makes one folder like another. Each is local, or in a filesystem that needs no mount.
+//! Makes one folder like another. Each is local, in a filesystem that needs no mount, or in `s3`.
 //!
 //! [`run`] takes a `listing` of each [`End`], through its `tree`. The `plan` is what differs, and the
 //! `transfer` carries it out: folders, then each file's `copy`, then links, then deletions, and last the
 //! folders' own attributes. It keeps no state but the destination itself, where a `draft` holds what a
 //! run that was cut short had saved of a large file.
+//!
+//! A [`backup`] is read as a source too. Backups and exports are made by following a [`policy`].
 
 mod attributes;
+pub mod backup;
 mod copy;
+mod course;
 mod draft;
 mod end;
 mod filter;
 mod job;
 mod listing;
 mod node;
+mod original;
 mod path;
 mod plan;
+pub mod policy;
+pub mod s3;
 mod shard;
 #[cfg(test)]
 mod tests;
 mod transfer;
 mod tree;
 
-use std::collections::BTreeSet;
 use std::io;
 use std::num::{NonZeroU64, NonZeroUsize};
-use std::sync::atomic::AtomicBool;
 
+pub use self::course::run;
 pub use self::end::{ClusterEnd, End};
 pub use self::filter::{Filter, Pattern};
-use self::job::Job;
-use self::listing::Listing;
 pub use self::plan::Action;
-use self::plan::Plan;
 pub use self::shard::Shard;
-use self::transfer::Transfer;
 
 /// What to sync, and how.
+#[derive(Clone)]
 pub struct Options {
+    /// Sync just the first of these names of the source, as the second of the destination.
+    pub only: Option<(Vec<u8>, Vec<u8>)>,
+    /// The top gets the source's attributes too. Within a filesystem, size and time are not trusted: only
+    /// the same file, unchanged, stays.
+    pub is_restore: bool,
+    /// Read a filesystem as it changes, and not from a snapshot.
+    pub reads_live: bool,
     /// The paths that count, at both ends.
     pub filter: Filter,
     /// This host's part of them.
@@ -57,6 +67,26 @@ pub struct Options {
     pub threads: NonZeroUsize,
 }
 
+impl Default for Options {
+    /// All of the source with all that it has, and no deletions.
+    fn default() -> Self {
+        Self {
+            only: None,
+            is_restore: false,
+            reads_live: false,
+            filter: Filter::default(),
+            shard: Shard { index: 0, count: 1 },
+            deletes: false,
+            compares_bytes: false,
+            is_dry: false,
+            keeps_owners: true,
+            keeps_xattrs: true,
+            bytes_per_second: None,
+            threads: NonZeroUsize::new(16).expect("it is not zero"),
+        }
+    }
+}
+
 /// Hears how a sync goes, from any of its threads. Paths are relative to the two folders.
 pub trait Observer: Sync {
     /// A stage begins that will read this much of the source: first to compare it, then to copy it.
@@ -67,6 +97,8 @@ pub trait Observer: Sync {
     fn acted(&self, action: Action, path: &[u8]);
     /// It could not be done. The rest goes on.
     fn failed(&self, verb: &str, path: &[u8], cause: &io::Error);
+    /// An object holds the file of that path: it has been uploaded, or was there already.
+    fn stored(&self, _: s3::Version) {}
 }
 
 /// What a sync did, or in a dry run would do.
@@ -76,6 +108,10 @@ pub struct Summary {
     pub copied: u64,
     /// What was written to them.
     pub copied_bytes: u64,
+    /// What they share with their originals, in place of that.
+    pub shared_bytes: u64,
+    /// Objects that were fetched with no checksum to check them by.
+    pub unchecked: u64,
     /// Those of which only attributes changed.
     pub updated: u64,
     /// Those that the source lacks.
@@ -105,50 +141,13 @@ pub enum Error {
         "the source is empty, so --delete would empty the destination; check that it is mounted"
     )]
     EmptySource,
+    /// One set of credentials and one endpoint could not serve both.
+    #[error("both ends are buckets; give a local folder or FILESYSTEM:/path for one")]
+    TwoBuckets,
     /// Every later step would have failed as this one did.
     #[error("it stopped, and the same command will go on from there")]
     Halted(#[source] io::Error),
     /// The caller asked it to stop.
     #[error("it was interrupted, and the same command will go on from there")]
     Interrupted,
-}
-
-/// Makes what `destination` holds like what `source` holds. It stops soon after `interrupt` is set.
-pub fn run(
-    (source, destination): (&End, &End),
-    options: &Options,
-    observer: &dyn Observer,
-    interrupt: &AtomicBool,
-) -> Result<Summary, Error> {
-    let from = source.open().map_err(Error::Source)?;
-    let (nearest, exists) = destination.open_nearest().map_err(Error::Destination)?;
-    if nearest.is_in(from.as_ref()) || exists && from.is_in(nearest.as_ref()) {
-        return Err(Error::Overlap);
-    }
-    let job = Job::new(options, observer, interrupt);
-    let wanted = Listing::of(from.as_ref(), &job).map_err(Error::Source)?;
-    let found = exists.then(|| Listing::of(nearest.as_ref(), &job)).transpose();
-    let found = found.map_err(Error::Destination)?.unwrap_or_default();
-    job.check_running()?;
-    if options.deletes && wanted.is_bare && !found.nodes.is_empty() {
-        return Err(Error::EmptySource);
-    }
-
-    let mut plan = Plan::new(&job, &wanted, &found, &BTreeSet::new());
-    if options.compares_bytes {
-        let differing = copy::compare_all(&job, (from.as_ref(), nearest.as_ref()), &plan.alike);
-        job.check_running()?;
-        plan = Plan::new(&job, &wanted, &found, &differing);
-    }
-    plan.report_conflicts(&job);
-    if options.is_dry {
-        plan.tell(&job);
-    } else {
-        let to =
-            if exists { Ok(nearest) } else { destination.make_like(from.as_ref(), &job.keeping) };
-        let to = to.map_err(Error::Destination)?;
-        Transfer::new(&job, (from.as_ref(), to.as_ref()), &plan).run();
-    }
-    job.check_running()?;
-    Ok(Summary { unchanged: plan.unchanged, ..job.summary() })
 }

@@ -9,7 +9,7 @@ use crate::draft::Draft;
 use crate::job::Job;
 use crate::node::Node;
 use crate::path::{insert_upward, join, split};
-use crate::tree::{Entries, Tree};
+use crate::tree::{Entries, Source};
 
 #[derive(Default)]
 pub struct Listing {
@@ -31,7 +31,7 @@ pub struct Listing {
 
 impl Listing {
     /// Only a failure to list the top is an error.
-    pub fn of(tree: &dyn Tree, job: &Job) -> Result<Self> {
+    pub fn of(tree: &dyn Source, job: &Job) -> Result<Self> {
         let (top, device) =
             (tree.list(b"", job.keeping.xattrs)?, tree.stat(b"", None)?.identity.device);
         let mut listing = Self { device, is_bare: top.is_empty(), ..Self::default() };

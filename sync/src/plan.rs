@@ -260,9 +260,13 @@ impl<'a> Planner<'a, '_> {
 
     /// Returns its copy, if that stays.
     fn add_file(&mut self, step: Step<'a>) -> Option<Identity> {
+        let is_strict = self.job.options.is_restore && self.job.shares_stripes;
         let stays = |copy: &&Node| {
             copy.is_like(step.original)
                 && !self.differing.contains(step.path)
+                && !(is_strict
+                    && copy.kind == Kind::File
+                    && copy.identity.inode != step.original.identity.inode)
                 && (copy.links == 1 || self.claimed.insert(copy.identity))
         };
         let Some(copy) = step.copy.filter(stays) else {

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -21,7 +22,7 @@ struct Watcher<'a> {
     read_bytes: AtomicU64,
     /// Called with all that has been read so far.
     on_read: Option<&'a (dyn Fn(u64) + Sync)>,
-    interrupt: Option<&'a AtomicBool>,
+    interrupt: Option<&'a Arc<AtomicBool>>,
 }
 
 impl Observer for Watcher<'_> {
@@ -42,17 +43,7 @@ impl Observer for Watcher<'_> {
 }
 
 fn plain() -> Options {
-    Options {
-        filter: Filter::default(),
-        shard: Shard { index: 0, count: 1 },
-        deletes: false,
-        compares_bytes: false,
-        is_dry: false,
-        keeps_owners: true,
-        keeps_xattrs: true,
-        bytes_per_second: None,
-        threads: 4.try_into().unwrap(),
-    }
+    Options { threads: 4.try_into().unwrap(), ..Options::default() }
 }
 
 fn mirror() -> Options {
@@ -87,7 +78,7 @@ impl Pair {
 
     fn run(&self, options: &Options, watcher: &Watcher) -> Result<Summary, Error> {
         let (ends, never) =
-            ([End::Local(self.at("from")), End::Local(self.at("to"))], AtomicBool::new(false));
+            ([End::Local(self.at("from")), End::Local(self.at("to"))], Arc::default());
         crate::run((&ends[0], &ends[1]), options, watcher, watcher.interrupt.unwrap_or(&never))
     }
 
@@ -244,7 +235,7 @@ fn an_empty_source_or_overlapping_ends_are_refused() {
     {
         let ends = [from, to].map(|path| End::Local(pair.at(path)));
         let refusal =
-            crate::run((&ends[0], &ends[1]), &mirror(), &Watcher::default(), &false.into());
+            crate::run((&ends[0], &ends[1]), &mirror(), &Watcher::default(), &Arc::default());
         assert!(matches!(refusal, Err(Error::Overlap)), "{from} to {to}: {refusal:?}");
     }
     assert_eq!(pair.names("to"), ["precious"]);
@@ -304,7 +295,8 @@ fn only_a_comparison_of_bytes_finds_a_change_that_kept_the_size_and_time() {
 
 /// Leaves the old file and a draft with 3 MiB of the new one's 8.
 fn interrupted() -> Pair {
-    let (pair, interrupt) = (Pair::with(&["from/large", "to/large"]), AtomicBool::new(false));
+    let (pair, interrupt) =
+        (Pair::with(&["from/large", "to/large"]), Arc::new(AtomicBool::new(false)));
     let mut bytes = vec![0; 8 << 20];
     fastrand::Rng::with_seed(1).fill(&mut bytes);
     fs::write(pair.at("from/large"), bytes).unwrap();
@@ -322,7 +314,8 @@ fn interrupted() -> Pair {
 #[test]
 fn a_draft_is_resumed_only_if_it_and_its_original_are_as_they_were_left() {
     let draft = |pair: &Pair| pair.at("to").join(&pair.names("to")[0]);
-    let cases: [(&dyn Fn(&Pair), u64); 4] = [
+    type Tamper<'a> = &'a dyn Fn(&Pair);
+    let cases: [(Tamper, u64); 4] = [
         (&|_| {}, 5),
         (&|pair| fs::write(pair.at("from/large"), vec![1; 7 << 20]).unwrap(), 7),
         (&|pair| fs::hard_link(draft(pair), pair.at("elsewhere")).unwrap(), 8),

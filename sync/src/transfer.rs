@@ -11,14 +11,14 @@ use crate::job::Job;
 use crate::node::Kind;
 use crate::path::{by_depth, is_within, split};
 use crate::plan::{Action, Plan, Step};
-use crate::tree::{Change, Tree};
+use crate::tree::{Change, Source, Tree};
 
 /// What a folder's owner needs to change its names.
 const OWNER_CHANGES: u32 = 0o300;
 
 pub struct Transfer<'a> {
     job: &'a Job<'a>,
-    from: &'a dyn Tree,
+    from: &'a dyn Source,
     to: &'a dyn Tree,
     plan: &'a Plan<'a>,
     /// Nothing more is tried at or beneath these.
@@ -88,7 +88,9 @@ impl<'a> Transfer<'a> {
 
     /// Opens read-only folders to their owner. If that fails, so will the change, which says more.
     fn unlock(&self, folders: &BTreeSet<&[u8]>) {
-        for &path in folders.iter().filter(|_| !self.job.keeping.is_root()) {
+        for &path in
+            folders.iter().filter(|_| !self.job.keeping.is_root() && !self.job.keeping.is_plain)
+        {
             let found = self.plan.found.nodes.get(path).filter(|it| it.is_folder());
             if let Some(folder) = found.filter(|it| it.permissions & OWNER_CHANGES != OWNER_CHANGES)
             {
@@ -135,6 +137,10 @@ impl<'a> Transfer<'a> {
                     && self.to.stat(path, None)?.is_folder() =>
             {
                 Ok(())
+            }
+            Ok(()) if self.job.keeping.is_plain => {
+                let permissions = Some(self.plan.wanted.nodes[path].permissions);
+                self.to.change(path, Change { permissions, ..Change::default() })
             }
             made => made,
         }

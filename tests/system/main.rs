@@ -22,6 +22,7 @@ mod ports;
 mod posix;
 mod rig;
 mod scratch;
+mod snapshots;
 mod sync;
 mod takeover;
 mod users;

@@ -9,20 +9,20 @@ use crate::machine;
 use crate::mounts::files_in;
 use crate::rig::{BINARY, MIB, Rig, Running, assert_same, mounted, pattern, signal, wait_for};
 
-fn as_root() -> Option<Rig> {
+pub fn as_root() -> Option<Rig> {
     let needs = [["setpriv", "--version"], ["setfacl", "--version"], ["tar", "--version"]];
     (machine::is_root() && needs.iter().all(|it| machine::can_run(it))).then(mounted)?
 }
 
 #[track_caller]
-fn shell(rig: &Rig, script: &str) -> Vec<u8> {
+pub fn shell(rig: &Rig, script: &str) -> Vec<u8> {
     let output = rig.output(rig.program("sh", &["-ec", script]));
     assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
     output.stdout
 }
 
 /// Names, bytes, owners, modes, times, links, ACLs and extended attributes.
-fn archive(rig: &Rig, folder: &str) -> Vec<u8> {
+pub fn archive(rig: &Rig, folder: &str) -> Vec<u8> {
     let flags = "--sort=name --numeric-owner --acls --xattrs --xattrs-include='user.*' \
                  --pax-option=exthdr.name=%d/%f,delete=atime,delete=ctime";
     shell(rig, &format!("cd {folder}; LC_ALL=C tar -c {flags} -- *"))
@@ -180,7 +180,9 @@ fn ends_that_make_no_sense_and_a_full_quota_get_one_line() {
         (&["default:/absent", "back"], "source"),
         (&["default:/set/file", "back"], "Not a directory"),
         (&["a/set", "default:/set/file/below"], "destination"),
-        (&["a/set", "s3://bucket/prefix"], "URL"),
+        (&["a/set", "gs://bucket/prefix"], "gs:// is not known"),
+        (&["a/set", "back", "--retain", "1d"], "s3://"),
+        (&["s3://one", "s3://other"], "both ends"),
         (&["a/set", "back", "--exclude", "[a"], "--exclude"),
         (&["a/set", "tiny:/"], "quota"),
     ] {

@@ -29,7 +29,7 @@ pub struct Flags {
     cache_size: Option<Size>,
     /// Have close and fsync return once data is safe in the cache's folders, and drain it afterwards
     #[arg(long, conflicts_with = "read_only")]
-    write_back: bool,
+    pub write_back: bool,
     /// Writers wait while this much has not drained [default: half of the drives]
     #[arg(long, value_name = "SIZE", requires = "write_back")]
     write_back_limit: Option<Size>,

@@ -22,7 +22,7 @@ use crate::text::printable;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The filesystem's name
+    /// The filesystem's name, or NAME@SNAPSHOT for one of its snapshots
     filesystem: String,
     /// The folder to mount it on
     path: PathBuf,
@@ -47,9 +47,15 @@ pub struct Args {
     local: local::Flags,
 }
 
-pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
+pub fn run(mut args: Args, config: &config::Flag) -> Result<()> {
+    let is_snapshot = sluicefs_client::split_name(&args.filesystem).1.is_some();
+    ensure!(
+        !is_snapshot || !args.local.write_back,
+        "a snapshot is read-only; leave --write-back out"
+    );
+    args.read_only |= is_snapshot;
     if args.serve {
-        return server::run(args, config);
+        return server::run(&args, config);
     }
     if args.daemon && !args.detached {
         return start_daemon();

@@ -3,6 +3,7 @@
 mod add;
 mod devices;
 mod first_start;
+mod followers;
 mod metadata;
 mod recover;
 mod serve;
@@ -59,6 +60,9 @@ enum Command {
     },
     /// After most voters are gone for good: let this stopped node go on without them
     Recover(recover::Args),
+    /// This process is one that a node starts.
+    #[command(hide = true)]
+    FollowPolicy(followers::Args),
 }
 
 pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
@@ -71,6 +75,7 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
             maintain(config, *id, (!end).then_some(length.0))
         }
         Some(Command::Recover(args)) => recover::run(args, config),
+        Some(Command::FollowPolicy(args)) => followers::run(args, config),
     }
 }
 

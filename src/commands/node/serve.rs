@@ -16,8 +16,8 @@ use sluicefs_proto::ticket::TicketKey;
 use sluicefs_target::Target;
 
 use super::devices::Devices;
-use super::first_start;
 use super::metadata::Metadata;
+use super::{first_start, followers};
 use crate::commands::bench::lender;
 use crate::config::{self, NodeConfig, Size};
 use crate::process::{self, STOP_SIGNALS, Tether};
@@ -51,7 +51,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
-    let config = config.node()?;
+    let (config_path, config) = (std::path::absolute(config.client_path()?)?, config.node()?);
     let credentials = config.credentials()?;
     let mut signals = Signals::new(STOP_SIGNALS)?;
     args.tether.tie()?;
@@ -119,8 +119,11 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
         NodeReport { node: Some(Node { devices, ..node.clone() }), loads, vitals, led: Vec::new() }
     };
     let clock = Arc::clone(&cluster.environment().clock);
-    let keeper = Arc::new(Keeper::new(cluster, ticket_key, config.keeper(), report));
-    let working = Arc::clone(&keeper);
+    let keeper = Arc::new(Keeper::new(cluster.clone(), ticket_key, config.keeper(), report));
+    let (working, leading) = (Arc::clone(&keeper), Arc::clone(&keeper));
+    thread::Builder::new()
+        .name("policies".into())
+        .spawn(move || followers::keep(&cluster, &leading, &config_path))?;
     clock.spawn(async move { working.run().await }.boxed());
 
     let (signalled, stop) = mpsc::channel();

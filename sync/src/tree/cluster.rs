@@ -4,18 +4,24 @@ use std::collections::HashMap;
 use std::io::{Error, ErrorKind, Result};
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::executor::block_on;
 use parking_lot::Mutex;
 use sluicefs_client::{
     Inode, InodeId, NewTime, OpenOptions, Position, SetAttributes, SetXattr, Sought,
 };
-use sluicefs_proto::message::mode;
+use sluicefs_proto::message::{Snapshot, TakeSnapshot};
 
-use super::{Access, Change, Entries, File, Landmark, NEW_FILE, NEW_FOLDER, Tree, XattrChoice};
+use super::{
+    Access, Change, Entries, File, Landmark, NEW_FILE, NEW_FOLDER, Source, SourceFile, Tree,
+    XattrChoice,
+};
 use crate::end::ClusterEnd;
-use crate::node::{Identity, Kind, Node, Xattrs};
+use crate::node::{Content, Identity, Kind, Node, Xattrs};
 use crate::path::{join, split};
+
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Cluster {
     end: ClusterEnd,
@@ -35,22 +41,59 @@ struct Open<'a> {
     file: sluicefs_client::File,
 }
 
-fn wait<T>(call: impl Future<Output = sluicefs_client::Result<T>>) -> Result<T> {
+pub fn wait<T>(call: impl Future<Output = sluicefs_client::Result<T>>) -> Result<T> {
     block_on(call)
         .map_err(|error| Error::new(Error::from_raw_os_error(error.library_errno()).kind(), error))
 }
 
-fn identity(inode: &Inode) -> Identity {
-    Identity { device: 0, inode: inode.id }
+/// The slash asks for a directory.
+fn as_folder(path: &[u8]) -> Vec<u8> {
+    [path, b"/"].concat()
+}
+
+/// A transient snapshot, for as long as it is held.
+pub struct Moment {
+    end: ClusterEnd,
+    pub snapshot: Snapshot,
+}
+
+impl Moment {
+    pub fn take(end: &ClusterEnd) -> Result<Self> {
+        let snapshot = wait(end.filesystem.take_snapshot(&end.caller, TakeSnapshot::default()))?;
+        Ok(Self { end: end.clone(), snapshot })
+    }
+
+    /// A folder as it was then.
+    pub fn open(&self, path: &[u8]) -> Result<Cluster> {
+        let ClusterEnd { filesystem, caller, .. } = &self.end;
+        let top = wait(filesystem.resolve_in(caller, &self.snapshot, &as_folder(path)))?;
+        Ok(Cluster::at(self.end.clone(), &top))
+    }
+}
+
+impl Drop for Moment {
+    fn drop(&mut self) {
+        let ClusterEnd { filesystem, caller, .. } = &self.end;
+        // It ends with the session in any case.
+        let deleting = filesystem.delete_snapshot(caller, &self.snapshot);
+        block_on(filesystem.cluster().environment().within(RELEASE_TIMEOUT, deleting));
+    }
 }
 
 impl Cluster {
     pub fn open(end: ClusterEnd) -> Result<Self> {
-        // The slash asks for a directory.
-        let top = wait(end.filesystem.resolve(&end.caller, &[&end.path[..], b"/"].concat(), true))?;
+        let top = wait(end.filesystem.resolve(&end.caller, &as_folder(&end.path), true))?;
+        Ok(Self::at(end, &top))
+    }
+
+    fn at(end: ClusterEnd, top: &Inode) -> Self {
         let tree = Self { end, folders: Mutex::default() };
-        tree.remember(b"", &top);
-        Ok(tree)
+        tree.remember(b"", top);
+        tree
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.folder(b"").is_ok_and(|top| top.id.is_frozen())
     }
 
     fn remember(&self, path: &[u8], inode: &Inode) -> Arc<Folder> {
@@ -95,36 +138,12 @@ impl Cluster {
                 xattrs.insert(name, value);
             }
         }
-        Ok(Node {
-            identity: identity(&inode),
-            links: inode.links,
-            size: if inode.is_file() { inode.size } else { 0 },
-            permissions: inode.mode & mode::PERMISSIONS,
-            uid: inode.uid,
-            gid: inode.gid,
-            atime_ns: inode.atime_ns,
-            mtime_ns: inode.mtime_ns,
-            ctime_ns: inode.ctime_ns,
-            xattrs,
-            kind: Kind::of(inode.mode, inode.device, || Result::Ok(inode.target))?,
-        })
+        let content = Content { filesystem: filesystem.id().0, data_version: inode.data_version };
+        Ok(Node { content: Some(content), ..Node::of(inode, xattrs) })
     }
 }
 
-impl Tree for Cluster {
-    fn landmarks(&self) -> Vec<Landmark> {
-        let above = |inode: &Inode| {
-            let is_root = InodeId(inode.id) == InodeId::ROOT;
-            (!is_root).then(|| wait(self.end.filesystem.stat(InodeId(inode.parent))).ok())?
-        };
-        std::iter::successors(self.find(b"").ok(), above)
-            .map(|inode| Landmark {
-                identity: identity(&inode),
-                mount: Some(self.end.identity.clone()),
-            })
-            .collect()
-    }
-
+impl Source for Cluster {
     fn stat(&self, path: &[u8], xattrs: XattrChoice) -> Result<Node> {
         self.describe(self.find(path)?, xattrs)
     }
@@ -144,13 +163,33 @@ impl Tree for Cluster {
         Ok(all.into_iter().map(entry).collect())
     }
 
+    fn read(&self, path: &[u8]) -> Result<Box<dyn SourceFile + '_>> {
+        let (folder, name) = self.place(path)?;
+        let file = wait(self.end.filesystem.open_entry(&self.end.caller, folder, name))?;
+        let file = file.ok_or_else(|| Error::from_raw_os_error(libc::ELOOP))?;
+        Ok(Box::new(Open { tree: self, file }))
+    }
+}
+
+impl Tree for Cluster {
+    fn landmarks(&self) -> Vec<Landmark> {
+        let above = |inode: &Inode| {
+            let is_root = InodeId(inode.id).live() == InodeId::ROOT;
+            (!is_root).then(|| wait(self.end.filesystem.stat(InodeId(inode.parent))).ok())?
+        };
+        std::iter::successors(self.find(b"").ok(), above)
+            .map(|inode| Landmark {
+                identity: Identity { device: 0, inode: inode.id },
+                mount: self.end.identity.clone(),
+            })
+            .collect()
+    }
+
     fn open(&self, path: &[u8], access: Access) -> Result<Box<dyn File + '_>> {
         let (ClusterEnd { filesystem, caller, .. }, (folder, name)) = (&self.end, split(path));
         let folder = self.folder(folder)?;
         let writing = OpenOptions { write: true, ..OpenOptions::default() };
         let file = match access {
-            Access::Read => wait(filesystem.open_entry(caller, folder.id, name))?
-                .ok_or_else(|| Error::from_raw_os_error(libc::ELOOP))?,
             Access::Write => {
                 wait(filesystem.open_file(caller, InodeId(self.find(path)?.id), writing))?
             }
@@ -228,7 +267,7 @@ impl Tree for Cluster {
     }
 }
 
-impl File for Open<'_> {
+impl SourceFile for Open<'_> {
     fn stat(&self, xattrs: XattrChoice) -> Result<Node> {
         self.tree.describe(wait(self.tree.end.filesystem.stat(self.file.id()))?, xattrs)
     }
@@ -247,6 +286,12 @@ impl File for Open<'_> {
         if into.is_empty() { Ok(()) } else { Err(ErrorKind::UnexpectedEof.into()) }
     }
 
+    fn handle(&self) -> Option<&sluicefs_client::File> {
+        Some(&self.file)
+    }
+}
+
+impl File for Open<'_> {
     fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         wait(self.file.write(Position::At(offset), bytes))
     }

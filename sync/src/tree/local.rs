@@ -16,10 +16,13 @@ use rustix::fs::{
     AtFlags, FileType, Gid, Mode, OFlags, SeekFrom, Timespec, Timestamps, Uid, XattrFlags,
 };
 use rustix::io::Errno;
-use sluicefs_client::MountIdentity;
+use sluicefs_client::{InodeId, MountIdentity};
 use sluicefs_proto::message::mode;
 
-use super::{Access, Change, Entries, File, Landmark, NEW_FILE, NEW_FOLDER, Tree, XattrChoice};
+use super::{
+    Access, Change, Entries, File, Landmark, NEW_FILE, NEW_FOLDER, Source, SourceFile, Tree,
+    XattrChoice,
+};
 use crate::node::{Identity, Kind, Node, Xattrs};
 use crate::path::split;
 
@@ -55,6 +58,8 @@ fn describe(file: &fs::File, xattrs: XattrChoice) -> Result<Node> {
         identity: identity(&found),
         links: found.nlink().try_into().unwrap_or(u32::MAX),
         size: if found.is_file() { found.len() } else { 0 },
+        is_sparse: found.blocks().saturating_mul(512) < found.len(),
+        content: None,
         permissions: found.mode() & mode::PERMISSIONS,
         uid: found.uid(),
         gid: found.gid(),
@@ -113,23 +118,7 @@ impl Local {
     }
 }
 
-impl Tree for Local {
-    fn landmarks(&self) -> Vec<Landmark> {
-        let (mut all, mut next) = (Vec::<Landmark>::new(), self.top.try_clone());
-        while let Ok(folder) = next.map(fs::File::from)
-            && let Ok(identity) = folder.metadata().as_ref().map(identity)
-            && all.last().is_none_or(|below| below.identity != identity)
-        {
-            let readable = open_in(&folder, b"", OFlags::RDONLY).ok();
-            all.push(Landmark {
-                identity,
-                mount: readable.and_then(|it| MountIdentity::of(it.as_fd())),
-            });
-            next = open_in(&folder, b"..", OFlags::PATH);
-        }
-        all
-    }
-
+impl Source for Local {
     fn stat(&self, path: &[u8], xattrs: XattrChoice) -> Result<Node> {
         describe(&self.find(path, OFlags::PATH)?, xattrs)
     }
@@ -145,9 +134,31 @@ impl Tree for Local {
         fs::read_dir(path_of(&folder))?.map(entry).collect()
     }
 
+    fn read(&self, path: &[u8]) -> Result<Box<dyn SourceFile + '_>> {
+        Ok(Box::new(self.find(path, OFlags::RDONLY)?))
+    }
+}
+
+impl Tree for Local {
+    fn landmarks(&self) -> Vec<Landmark> {
+        let (mut all, mut next) = (Vec::<Landmark>::new(), self.top.try_clone());
+        while let Ok(folder) = next.map(fs::File::from)
+            && let Ok(identity) = folder.metadata().as_ref().map(identity)
+            && all.last().is_none_or(|below| below.identity != identity)
+        {
+            let readable = open_in(&folder, b"", OFlags::RDONLY).ok();
+            let mount = readable.and_then(|it| MountIdentity::of(it.as_fd()));
+            if mount.is_some() && InodeId(identity.inode) == InodeId::SNAPSHOTS && !all.is_empty() {
+                break;
+            }
+            all.push(Landmark { identity, mount });
+            next = open_in(&folder, b"..", OFlags::PATH);
+        }
+        all
+    }
+
     fn open(&self, path: &[u8], access: Access) -> Result<Box<dyn File + '_>> {
         let flags = match access {
-            Access::Read => OFlags::RDONLY,
             Access::Write => OFlags::WRONLY,
             Access::Create => OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL,
         };
@@ -225,7 +236,7 @@ impl Tree for Local {
     }
 }
 
-impl File for fs::File {
+impl SourceFile for fs::File {
     fn stat(&self, xattrs: XattrChoice) -> Result<Node> {
         describe(self, xattrs)
     }
@@ -243,7 +254,9 @@ impl File for fs::File {
     fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
         self.read_exact_at(into, offset)
     }
+}
 
+impl File for fs::File {
     fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         self.write_all_at(bytes, offset)
     }

@@ -1,7 +1,8 @@
-//! The calls that a sync makes on either kind of end. None follows a symbolic link, at any step of its path.
+//! The calls that a sync makes on an end. None follows a symbolic link, at any step of its path.
 
 pub mod cluster;
 pub mod local;
+pub mod single;
 
 use std::io::Result;
 use std::ops::Range;
@@ -37,11 +38,17 @@ pub struct Landmark {
     mount: Option<MountIdentity>,
 }
 
-pub trait Tree: Sync {
-    /// Its top, and then the folders above that.
-    fn landmarks(&self) -> Vec<Landmark>;
+/// What can be read.
+pub trait Source: Sync {
     fn stat(&self, path: &[u8], xattrs: XattrChoice) -> Result<Node>;
     fn list(&self, folder: &[u8], xattrs: XattrChoice) -> Result<Entries>;
+    fn read(&self, path: &[u8]) -> Result<Box<dyn SourceFile + '_>>;
+}
+
+/// What can be changed too, as a POSIX file system can.
+pub trait Tree: Source {
+    /// Its top, and then the folders above that, up to the root of its snapshot if it is in one.
+    fn landmarks(&self) -> Vec<Landmark>;
     fn open(&self, path: &[u8], access: Access) -> Result<Box<dyn File + '_>>;
     /// Makes anything but a file.
     fn make(&self, path: &[u8], kind: &Kind) -> Result<()>;
@@ -57,18 +64,31 @@ pub trait Tree: Sync {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
-    Read,
     Write,
-    /// For writing. The name must be free.
+    /// The name must be free.
     Create,
 }
 
-pub trait File {
+/// Takes a file's bytes from its start, and fails if they are wrong.
+pub type Checker<'a> = Box<dyn Fn(&[u8]) -> Result<()> + 'a>;
+
+pub trait SourceFile {
     fn stat(&self, xattrs: XattrChoice) -> Result<Node>;
     /// The first run of stored bytes from `offset` on. The rest are holes.
     fn data_from(&self, offset: u64) -> Result<Option<Range<u64>>>;
     /// Fills all of `into`, or fails with `UnexpectedEof`.
     fn read(&self, offset: u64, into: &mut [u8]) -> Result<()>;
+    /// For one that is checked as a whole: it must be given whatever is not read from it.
+    fn checker(&self) -> Option<Checker<'_>> {
+        None
+    }
+    /// The file, if it is in a filesystem.
+    fn handle(&self) -> Option<&sluicefs_client::File> {
+        None
+    }
+}
+
+pub trait File: SourceFile {
     fn write(&self, offset: u64, bytes: &[u8]) -> Result<()>;
     fn set_size(&self, size: u64) -> Result<()>;
     fn sync(&self) -> Result<()>;

@@ -1,0 +1,70 @@
+//! The flags that say how to reach a bucket, and how to lock what goes into it.
+
+use anyhow::{Result, anyhow};
+use sluicefs_proto::message::{Retention, Store};
+use sluicefs_sync::s3;
+
+#[derive(clap::Args, Clone, Default, PartialEq)]
+#[command(next_help_heading = "S3")]
+pub struct StoreFlags {
+    /// The server, if it is not AWS's [default: AWS_ENDPOINT_URL, or the profile's]
+    #[arg(long, value_name = "URL")]
+    endpoint_url: Option<String>,
+    /// The bucket's region [default: AWS_REGION, the profile's, or us-east-1]
+    #[arg(long)]
+    region: Option<String>,
+    /// A profile in ~/.aws [default: AWS_PROFILE]
+    #[arg(long, value_name = "NAME")]
+    profile: Option<String>,
+    /// If there are no other credentials, ask the instance metadata service
+    #[arg(long)]
+    instance_credentials: bool,
+    /// Use no credentials, for a public bucket
+    #[arg(long, conflicts_with = "instance_credentials")]
+    no_sign_request: bool,
+}
+
+impl StoreFlags {
+    pub fn store(&self, url: &str) -> Result<Store> {
+        // Were clap to check it, its complaint would repeat a password.
+        let endpoint_url = self
+            .endpoint_url
+            .as_deref()
+            .map(s3::check_endpoint)
+            .transpose()
+            .map_err(|why| anyhow!(why))?;
+        Ok(Store {
+            endpoint_url: endpoint_url.unwrap_or_default(),
+            region: self.region.clone().unwrap_or_default(),
+            profile: self.profile.clone().unwrap_or_default(),
+            asks_instance: self.instance_credentials,
+            is_public: self.no_sign_request,
+            ..s3::parse_url(url).map_err(|why| anyhow!(why))?
+        })
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "S3")]
+pub struct LockFlags {
+    /// Lock each object for this long, such as 90d. The bucket must have object lock
+    #[arg(long, value_name = "TIME", value_parser = parse_term)]
+    retain: Option<u64>,
+    /// Make that a lock that nobody can lift, not even the bucket's owner
+    #[arg(long, requires = "retain")]
+    compliance: bool,
+}
+
+fn parse_term(text: &str) -> Result<u64, &'static str> {
+    const CENTURY_S: u64 = 36_500 * 24 * 3600;
+    let seconds = humantime::parse_duration(text).ok().map(|it| it.as_secs());
+    seconds
+        .filter(|it| (1..=CENTURY_S).contains(it))
+        .ok_or("give a time under 100 years with its unit, such as 90d or 7y")
+}
+
+impl LockFlags {
+    pub fn retention(&self) -> Option<Retention> {
+        self.retain.map(|seconds| Retention { seconds, is_compliance: self.compliance })
+    }
+}

@@ -1,0 +1,181 @@
+//! `sluicefs policy`.
+
+use std::io;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use futures::executor::block_on;
+use serde::Serialize;
+use sluicefs_proto::message::policy::Rule;
+use sluicefs_proto::message::{ExportRule, Policy, Schedule, Store};
+use sluicefs_sync::s3;
+
+use crate::bucket::{LockFlags, StoreFlags};
+use crate::config::{self, Interval};
+use crate::location::Remotes;
+use crate::text::{moment, print_json, printable, say, table, unix_seconds};
+use crate::transfer::RateFlag;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Have the cluster upload each finished checkpoint that matches a pattern. It uses the nodes' AWS credentials
+    Export(Box<Export>),
+    /// List a filesystem's exports, snapshot schedules and backups, and how each last went
+    List {
+        /// The filesystem's name
+        filesystem: String,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Remove a policy. What it has made stays
+    Remove {
+        /// The filesystem's name
+        filesystem: String,
+        /// The policy's name
+        name: String,
+    },
+}
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("finished").required(true))]
+pub struct Export {
+    /// The filesystem's name
+    filesystem: String,
+    /// The policy's name. One that has it already is replaced
+    name: String,
+    /// Paths from the filesystem's root, such as '/runs/*/step-*'
+    pattern: String,
+    /// s3://BUCKET/PREFIX. A checkpoint's keys are this and its paths from the root
+    url: String,
+    /// A folder is finished once it holds this file, which is also uploaded last
+    #[arg(long, value_name = "FILE", group = "finished")]
+    marker: Option<String>,
+    /// Whatever matches is finished, because it is written under another name and then renamed
+    #[arg(long, group = "finished")]
+    renamed: bool,
+    /// Leave symbolic links and special files out. Otherwise one holds its checkpoint back
+    #[arg(long)]
+    skip_links: bool,
+    #[command(flatten)]
+    rate: RateFlag,
+    #[command(flatten)]
+    store: StoreFlags,
+    #[command(flatten)]
+    lock: LockFlags,
+}
+
+/// `policy list --json`.
+#[derive(Serialize)]
+struct Row {
+    name: String,
+    kind: &'static str,
+    rule: String,
+    /// When the last run that succeeded began, in Unix seconds, and what it did.
+    succeeded: Option<u64>,
+    summary: String,
+    /// Of a later run.
+    fault: Option<String>,
+}
+
+/// In seconds.
+pub fn parse_period(text: &str) -> Result<u64, String> {
+    let Interval(period) = text.parse()?;
+    Some(period.as_secs()).filter(|&it| it > 0).ok_or_else(|| "give at least a second".into())
+}
+
+fn describe(policy: Policy) -> Row {
+    let often = |it: Schedule| {
+        format!(
+            "every {}, keep {}",
+            humantime::format_duration(Duration::from_secs(it.every_s)),
+            it.keep
+        )
+    };
+    let url = |store: Option<Store>| s3::url(&store.unwrap_or_default());
+    let (kind, rule) = match policy.rule {
+        Some(Rule::Snapshots(schedule)) => ("snapshots", often(schedule)),
+        Some(Rule::Backup(rule)) => (
+            "backup",
+            format!("to {} {}", url(rule.store), often(rule.schedule.unwrap_or_default())),
+        ),
+        Some(Rule::Export(rule)) if rule.marker.is_empty() => {
+            ("export", format!("{} to {}", rule.pattern, url(rule.store)))
+        }
+        Some(Rule::Export(rule)) => {
+            ("export", format!("{} with {} to {}", rule.pattern, rule.marker, url(rule.store)))
+        }
+        None => ("unknown", "a newer version has set it".into()),
+    };
+    let report = policy.report.unwrap_or_default();
+    let succeeded = Some(unix_seconds(report.succeeded_ns)).filter(|&it| it > 0);
+    Row {
+        name: policy.name,
+        kind,
+        rule,
+        succeeded,
+        summary: report.summary,
+        fault: Some(report.fault).filter(|it| !it.is_empty()),
+    }
+}
+
+fn print(rows: Vec<Row>) -> io::Result<()> {
+    let cells = |it: Row| {
+        let state = it.fault.map_or(it.summary, |fault| format!("FAILING: {fault}"));
+        [it.name, it.kind.into(), it.rule, it.succeeded.map_or("never".into(), moment), state]
+            .map(|it| printable(it.as_bytes()))
+    };
+    table(
+        &mut io::stdout(),
+        ["NAME", "KIND", "RULE", "SUCCEEDED", "STATE"],
+        rows.into_iter().map(cells),
+    )
+}
+
+pub fn run(command: Command, config: &config::Flag) -> Result<()> {
+    let mut remotes = Remotes::new(config);
+    match command {
+        Command::Export(args) => export(*args, &mut remotes),
+        Command::List { filesystem, json } => {
+            let rows: Vec<Row> = block_on(remotes.open(&filesystem)?.filesystem.policies())?
+                .into_iter()
+                .map(describe)
+                .collect();
+            if json { print_json(&rows) } else { Ok(print(rows)?) }
+        }
+        Command::Remove { filesystem, name } => {
+            let (remote, policy) =
+                (remotes.open(&filesystem)?, Policy { name: name.clone(), ..Policy::default() });
+            block_on(remote.filesystem.set_policy(&remote.caller, policy))?;
+            say(format_args!("removed {name}"))
+        }
+    }
+}
+
+fn export(args: Export, remotes: &mut Remotes) -> Result<()> {
+    ensure!(
+        args.renamed || args.marker.as_ref().is_some_and(|it| !it.is_empty()),
+        "--marker is empty; give a file's name"
+    );
+    let rule = ExportRule {
+        pattern: args.pattern,
+        marker: args.marker.unwrap_or_default(),
+        store: Some(args.store.store(&args.url)?),
+        retention: args.lock.retention(),
+        skips_links: args.skip_links,
+    };
+    sluicefs_sync::policy::check_rule(&rule).map_err(|why| anyhow!(why))?;
+    let (remote, bytes_per_second) =
+        (remotes.open(&args.filesystem)?, args.rate.bytes_per_second()?.map_or(0, u64::from));
+    let policy = Policy {
+        name: args.name.clone(),
+        rule: Some(Rule::Export(rule)),
+        bytes_per_second,
+        ..Policy::default()
+    };
+    block_on(remote.filesystem.set_policy(&remote.caller, policy))?;
+    say(format_args!(
+        "set {}; `sluicefs policy list {}` shows how it goes",
+        args.name, args.filesystem
+    ))
+}

@@ -1,0 +1,169 @@
+//! `sluicefs snapshot`.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+
+use anyhow::{Context, Result, ensure};
+use futures::executor::block_on;
+use serde::Serialize;
+use sluicefs_proto::message::policy::Rule;
+use sluicefs_proto::message::{Policy, Schedule, TakeSnapshot};
+use sluicefs_sync::Options;
+
+use super::policy::parse_period;
+use crate::location::{Location, Remote, Remotes};
+use crate::text::{moment, print_json, say, size, table, unix_seconds};
+use crate::{config, transfer};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Freeze a whole filesystem. It can then be read at .snapshots/NAME in its root
+    Create(Named),
+    /// List a filesystem's snapshots, oldest first
+    List {
+        /// The filesystem's name
+        filesystem: String,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Delete a snapshot. The space that only it held comes back in the background
+    Delete(Named),
+    /// Put a file or a folder back as it was in a snapshot. No data is moved
+    Restore(Restore),
+    /// Have the cluster take snapshots, and delete its older ones. `sluicefs policy remove` ends that
+    Schedule {
+        /// The filesystem's name
+        filesystem: String,
+        /// The schedule's name, which starts its snapshots' names
+        name: String,
+        /// How often, such as 1h
+        #[arg(long, value_name = "TIME", value_parser = parse_period)]
+        every: u64,
+        /// How many of the newest stay
+        #[arg(long, value_name = "COUNT")]
+        keep: u32,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Named {
+    /// The filesystem's name
+    filesystem: String,
+    /// The snapshot's name: letters, digits, '-', '_' and '.'
+    name: String,
+}
+
+#[derive(clap::Args)]
+pub struct Restore {
+    #[command(flatten)]
+    snapshot: Named,
+    /// From the filesystem's root; / for all of it
+    path: OsString,
+    /// Put it at this path, and leave its own alone
+    #[arg(long, value_name = "PATH")]
+    to: Option<OsString>,
+    /// Also delete what has been added beneath it since
+    #[arg(long)]
+    delete: bool,
+    #[command(flatten)]
+    transfer: transfer::Flags,
+}
+
+/// `snapshot list --json`.
+#[derive(Serialize)]
+struct Row {
+    name: String,
+    /// In Unix seconds.
+    taken: u64,
+    /// What the filesystem held then, most of which it may still share.
+    bytes: u64,
+    files: u64,
+    schedule: Option<String>,
+    /// It waits for a host to drain.
+    pending: bool,
+}
+
+pub fn run(command: Command, config: &config::Flag) -> Result<()> {
+    let mut remotes = Remotes::new(config);
+    match command {
+        Command::Create(Named { filesystem, name }) => {
+            ensure!(!name.is_empty(), "a snapshot needs a name");
+            let (remote, take) =
+                (remotes.open(&filesystem)?, TakeSnapshot { name, policy: String::new() });
+            let taken = block_on(remote.filesystem.take_snapshot(&remote.caller, take))?;
+            say(format_args!("created {filesystem}:/.snapshots/{}", taken.name))
+        }
+        Command::List { filesystem, json } => list(&*remotes.open(&filesystem)?, json),
+        Command::Delete(Named { filesystem, name }) => {
+            let remote = remotes.open(&filesystem)?;
+            let snapshot = block_on(remote.filesystem.snapshot(&name))?;
+            block_on(remote.filesystem.delete_snapshot(&remote.caller, &snapshot))?;
+            say(format_args!("deleted {name}"))
+        }
+        Command::Restore(args) => restore(&args, config),
+        Command::Schedule { filesystem, name, every, keep } => {
+            let (remote, rule) = (
+                remotes.open(&filesystem)?,
+                Some(Rule::Snapshots(Schedule { every_s: every, keep })),
+            );
+            let policy = Policy { name: name.clone(), rule, ..Policy::default() };
+            block_on(remote.filesystem.set_policy(&remote.caller, policy))?;
+            say(format_args!("scheduled {name}; see `sluicefs snapshot list {filesystem}`"))
+        }
+    }
+}
+
+fn list(remote: &Remote, json: bool) -> Result<()> {
+    let rows = Vec::from_iter(block_on(remote.filesystem.snapshots())?.into_iter().map(|it| Row {
+        taken: unix_seconds(it.taken_ns),
+        bytes: it.usage.unwrap_or_default().bytes,
+        files: it.usage.unwrap_or_default().files,
+        pending: it.is_pending,
+        name: it.name,
+        schedule: Some(it.policy).filter(|it| !it.is_empty()),
+    }));
+    if json {
+        return print_json(&rows);
+    }
+    let cells = |it: Row| {
+        [
+            it.name,
+            moment(it.taken) + if it.pending { " (waits for a drain)" } else { "" },
+            size(it.bytes),
+            it.files.to_string(),
+            it.schedule.unwrap_or_default(),
+        ]
+    };
+    Ok(table(
+        &mut io::stdout(),
+        ["NAME", "TAKEN", "DATA", "FILES", "SCHEDULE"],
+        rows.into_iter().map(cells),
+    )?)
+}
+
+fn restore(args: &Restore, config: &config::Flag) -> Result<()> {
+    let (Named { filesystem, name }, mut remotes) = (&args.snapshot, Remotes::with_leases(config));
+    let at = |filesystem: String, path: &OsString| Location::Remote {
+        filesystem,
+        path: path.as_bytes().into(),
+    };
+    let source = at(format!("{filesystem}@{name}"), &args.path);
+    let destination = at(filesystem.clone(), args.to.as_ref().unwrap_or(&args.path));
+    let what = format!("restore {destination} from {name}");
+    let (_, found) = remotes.find(&source, false).with_context(|| format!("can't {what}"))?;
+    let mut options =
+        Options { deletes: args.delete, is_restore: true, ..args.transfer.options()? };
+    let (from, to) = match source.split().zip(destination.split()) {
+        Some(((from, name), (to, new_name))) => {
+            options.only = Some((name, new_name));
+            (from, to)
+        }
+        None => {
+            ensure!(found.is_directory(), "can't {what}: --to must name the file itself");
+            (source, destination)
+        }
+    };
+    args.transfer.run((&remotes.end(&from)?, &remotes.end(&to)?), &options, what)
+}
