@@ -91,11 +91,14 @@ async fn drain(world: &Arc<World>, node: usize) {
             .chain([&cluster.leader, &summary.leader])
             .any(|&voter| voter == id_of(node).0);
         if !votes && summary.retired_devices.contains(&device) {
-            break;
+            // A node that has not heard of its demotion can still win an election, and is then not removed.
+            match world.ask_duty(node, 0, Duty::Removed).await {
+                Err(error) if error.to_string().contains("leads the cluster") => {}
+                removed => break removed.unwrap(),
+            }
         }
         world.sleep(Duration::from_secs(1)).await;
     }
-    world.set_duty(node, 0, Duty::Removed).await;
     // Clients may take a while to hear that it is gone.
     world.begin_lasting_episode("the removal of", node);
     world.destroy(node);
@@ -117,12 +120,21 @@ impl World {
     }
 
     async fn set_duty(self: &Arc<Self>, node: usize, device: u64, duty: Duty) {
+        self.ask_duty(node, device, duty).await.unwrap();
+    }
+
+    async fn ask_duty(
+        self: &Arc<Self>,
+        node: usize,
+        device: u64,
+        duty: Duty,
+    ) -> sluicefs_client::Result<()> {
         let change = ChangeDuty {
             node: id_of(node).0,
             device,
             duty: Some(duty.into()),
             maintenance_until: None,
         };
-        self.observer().call::<Done>(GroupId::CLUSTER, Ask::ChangeDuty(change)).await.unwrap();
+        self.observer().call::<Done>(GroupId::CLUSTER, Ask::ChangeDuty(change)).await.map(drop)
     }
 }
