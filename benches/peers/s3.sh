@@ -13,7 +13,9 @@ cat >"$data/s3.json" <<'END'
 {"identities": [{"name": "bench", "actions": ["Admin", "Read", "Write"],
                  "credentials": [{"accessKey": "bench", "secretKey": "bench"}]}]}
 END
-(cd "$data" && exec weed server -dir=. -ip=127.0.0.1 -s3 -s3.config=s3.json -s3.port.iceberg=0 \
+# It puts sockets of fixed names in /tmp.
+(cd "$data" && exec unshare --mount sh -c 'mount --bind . /tmp && cd /tmp && exec weed "$@"' sh \
+    server -dir=. -ip=127.0.0.1 -s3 -s3.config=s3.json -s3.port.iceberg=0 \
     -volume.max=400 -master.volumeSizeLimitMB=1024 -master.electionTimeout=1s \
     -filer.localSocket=filer.sock -s3.localSocket=s3.sock >log 2>&1) &
 export BENCH_S3_PID=$! BENCH_BUCKET=bench AWS_ENDPOINT_URL=http://127.0.0.1:8333

@@ -40,7 +40,7 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     );
     ensure!(
         remotes.find(&destination, false).is_err(),
-        "can't {what}: that exists; give the copy a new name"
+        "can't {what}: that exists; give the copy a new name, or go on with `sluicefs sync`"
     );
     let ((from, name), (to, new_name)) = source
         .split()

@@ -64,8 +64,17 @@ impl Listing {
             }
             let (path, may_be_folder) =
                 (join(folder, &name), node.as_ref().map_or(true, Node::is_folder));
-            let is_included = takes_all || filter.includes(&path, may_be_folder);
-            if filter.excludes(&path, may_be_folder) || !is_included && !may_be_folder {
+            // The one folder that is synced stands for the top.
+            let subject = match path.iter().position(|&byte| byte == b'/') {
+                _ if job.options.only.is_none() => Some(&path[..]),
+                Some(slash) => Some(&path[slash + 1..]),
+                None => Some(&path[..]).filter(|_| !may_be_folder),
+            };
+            let is_included =
+                takes_all || subject.is_some_and(|it| filter.includes(it, may_be_folder));
+            if subject.is_some_and(|it| filter.excludes(it, may_be_folder))
+                || !is_included && !may_be_folder
+            {
                 self.partial.insert(folder.to_vec());
             } else if let Some(node) = job.check("look at", &path, node) {
                 self.passages.extend((!is_included).then(|| path.clone()));

@@ -33,9 +33,12 @@ def s3(tmp_path_factory):
     flags = """server -dir=. -ip=127.0.0.1 -s3 -s3.config=s3.json -s3.port.iceberg=0 -volume.max=400
         -master.volumeSizeLimitMB=1024 -master.electionTimeout=1s
         -filer.localSocket=filer.sock -s3.localSocket=s3.sock"""
+    # It puts sockets of fixed names in /tmp.
+    script = 'mount --bind . /tmp && cd /tmp && exec weed "$@"'
+    command = ["unshare", "--mount", "sh", "-c", script, "sh", *flags.split()]
     with (
         open(folder / "log", "w") as log,
-        subprocess.Popen(["weed", *flags.split()], cwd=folder, stdout=log, stderr=log) as server,
+        subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server,
     ):
         client = boto3.client("s3", region_name="us-east-1")
 

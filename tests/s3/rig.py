@@ -81,9 +81,13 @@ def files_in(top):
     return {str(it.relative_to(top)): it.read_bytes() for it in top.rglob("*") if it.is_file()}
 
 
-def objects_in(s3, bucket, prefix=""):
+def keys_in(s3, bucket, prefix=""):
     pages = s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
-    keys = [it["Key"] for page in pages for it in page.get("Contents", [])]
+    return [it["Key"] for page in pages for it in page.get("Contents", [])]
+
+
+def objects_in(s3, bucket, prefix=""):
+    keys = keys_in(s3, bucket, prefix)
     return {
         key[len(prefix) :]: s3.get_object(Bucket=bucket, Key=key)["Body"].read() for key in keys
     }

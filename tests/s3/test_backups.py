@@ -7,7 +7,19 @@ import os
 import subprocess
 import threading
 
-from rig import MIB, cluster, files_in, noise, objects_in, picture, refusal, run, wait_for, write
+from rig import (
+    MIB,
+    cluster,
+    files_in,
+    keys_in,
+    noise,
+    objects_in,
+    picture,
+    refusal,
+    run,
+    wait_for,
+    write,
+)
 
 
 def backups(url):
@@ -136,3 +148,25 @@ def test_damage_is_named_and_never_restored_and_a_lost_blob_is_made_good(
     assert "is missing" in refusal("backup", "verify", url)[0]
     run("backup", "now", "default")
     assert " is whole: 2 " in run("backup", "verify", url)
+
+
+def test_a_damaged_index_costs_no_sound_backup(s3, bucket, mount):
+    url = f"s3://{bucket}"
+    run("backup", "on", "default", url, "--keep", 3)
+    wait_for("the first backup", lambda: backups(url))
+    run("backup", "now", "default")
+    first, second = keys_in(s3, bucket, "index/")
+    s3.put_object(Bucket=bucket, Key=second, Body=b"junk")
+    for count in [3, 4]:
+        assert "is damaged" in run("backup", "now", "default")
+        kept = keys_in(s3, bucket, "index/")
+        assert first in kept and len(kept) == count
+
+
+def test_a_prefix_is_claimed_before_its_first_backup_ends(s3, bucket, mount):
+    write(mount, {"slow": noise(1, 30 * MIB)})
+    run("backup", "on", "default", f"s3://{bucket}", "--rate", "100kB")
+    wait_for("the claim", lambda: keys_in(s3, bucket))
+    run("fs", "create", "other", "--protection", "1x")
+    run("backup", "on", "other", f"s3://{bucket}")
+    assert "another filesystem" in refusal("backup", "now", "other")[0]

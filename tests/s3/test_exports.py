@@ -5,7 +5,7 @@ import os
 import signal
 
 from relay import error
-from rig import MIB, noise, objects_in, refusal, run, wait_for, write
+from rig import MIB, keys_in, noise, objects_in, refusal, run, wait_for, write
 
 
 def state():
@@ -89,3 +89,13 @@ def test_a_marker_never_stands_beside_a_mixture(s3, bucket, mount, relay):
     relay.fault = lambda method, path: None
     wait_for("the fault to pass", lambda: not state()["fault"])
     assert objects_in(s3, bucket, "latest/") == {"one": b"22", "two": b"22", "DONE": b""}
+
+
+def test_a_checkpoint_that_fails_holds_no_other_up_and_a_late_file_follows(s3, bucket, mount):
+    write(mount, {"step-1/DONE": b""})
+    (mount / "step-1/link").symlink_to("DONE")
+    run("policy", "export", "default", "all", "step-*", f"s3://{bucket}", "--marker", "DONE")
+    assert "--skip-links" in wait_for("a fault", lambda: state()["fault"])
+    for name in ["step-2/DONE", "step-2/late"]:
+        write(mount, {name: b""})
+        wait_for(name, lambda name=name: {name, "step-2/DONE"} == set(keys_in(s3, bucket)))

@@ -6,6 +6,7 @@ import os
 
 import pytest
 from botocore.exceptions import ClientError
+from relay import error
 from rig import MIB, files_in, noise, objects_in, refusal, run, started, wait_for, write
 
 ODD = {
@@ -113,6 +114,26 @@ def test_a_killed_sync_resumes_and_leaves_no_stray_upload(s3, bucket, mount, rel
     assert files_in(mount / "back") == files
 
 
+def test_a_file_that_changed_after_a_kill_does_not_keep_its_old_time(s3, bucket, relay, tmp_path):
+    write(tmp_path / "t", {"large": noise(3, 40 * MIB)})
+    sync = ["sync", tmp_path / "t", f"s3://{bucket}"]
+    relay.fault = lambda method, path: (
+        error(403, "AccessDenied") if "partNumber=3" in path else None
+    )
+    refusal(*sync, "--jobs", 1, *relay.flags)
+    with open(tmp_path / "t/large", "r+b") as file:
+        file.seek(39 * MIB)
+        file.write(b"changed")
+    os.utime(tmp_path / "t/large", (7, 7))
+    run(*sync)
+    assert s3.head_object(Bucket=bucket, Key="large")["Metadata"]["mtime"] == "7.000000000"
+    assert objects_in(s3, bucket) == files_in(tmp_path / "t")
+
+    (tmp_path / "t/large").unlink()
+    write(tmp_path / "t", {"large/inner": b"x"})
+    assert "--delete would replace it" in refusal(*sync)[0]
+
+
 def test_an_upload_holds_one_moment_of_a_checkpoint_that_moves(s3, bucket, mount, relay):
     first = {f"shard{number}": noise(number, 2 * MIB) for number in range(4)}
     write(mount / "set", first)
@@ -143,7 +164,14 @@ def test_a_locked_version_stays_and_is_fetched_by_its_id(s3, locking_bucket, buc
     run("sync", f"{url}/small", tmp_path / "one", "--version-id", ids["small"])
     assert files_in(tmp_path / "one") == {"small": b"one"}
     # What is there already gets its lock without being sent again.
-    assert run("sync", top, url, "--retain", "1h").startswith("copied 0 (0 B), updated 2 ")
+    for term, updated in [("1h", 2), ("1h", 0), ("2d", 2), ("1d", 0)]:
+        assert run("sync", top, url, "--retain", term).startswith(
+            f"copied 0 (0 B), updated {updated} "
+        )
+    [line] = refusal(
+        "sync", url, tmp_path / "no", "--from-versions", record, AWS_ACCESS_KEY_ID="nobody"
+    )
+    assert "refuses these credentials" in line
 
 
 def test_a_profile_gives_the_keys_and_the_endpoint(s3, bucket, tmp_path):

@@ -69,6 +69,8 @@ fn a_snapshot_is_hidden_read_only_and_mountable_and_undoes_an_rm_rf() {
     );
     rig.run(&["snapshot", "restore", "default", "one", "set/many/7", "--to", "/seven"]);
     assert_same(&rig.get("seven"), &pattern(7, 9000));
+    rig.run(&["snapshot", "restore", "default", "one", "/set", "--delete", "--exclude", "/extra"]);
+    assert!(rig.path("b/set/extra").exists());
     rig.run(&["snapshot", "restore", "default", "one", "/", "--delete"]);
     assert_same(&archive(&rig, "b/set"), &whole);
     assert!(!rig.path("b/seven").exists());

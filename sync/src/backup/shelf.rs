@@ -45,6 +45,14 @@ fn epoch_in(key: &str) -> Option<u64> {
     epoch.parse().ok()
 }
 
+fn mark_of(id: &str, nonce: u64) -> String {
+    format!("{MARKS}{id}/{nonce:x}")
+}
+
+pub fn taken() -> Error {
+    Error::other("that prefix holds the backups of another filesystem; give a new one")
+}
+
 fn encode(index: &BackupIndex) -> Vec<u8> {
     let body = [MAGIC, &[VERSION], &index.encode_to_vec()].concat();
     [&body[..], &sha256(&body)].concat()
@@ -122,8 +130,14 @@ impl Shelf<'_> {
         self.0.put(key, &body.into(), Metadata::new(), None).map(drop)
     }
 
-    pub fn mark(self, id: &str) -> Result<()> {
-        self.put(&format!("{MARKS}{id}"), Bytes::new())
+    /// Fails if another filesystem has a mark there. Of two that start together, at least one sees the other's.
+    pub fn mark(self, id: &str, nonce: u64) -> Result<()> {
+        let (mark, ours) = (mark_of(id, nonce), format!("/{nonce:x}"));
+        self.put(&mark, Bytes::new())?;
+        if self.list(MARKS)?.iter().all(|it| it.key.ends_with(&ours)) {
+            return Ok(());
+        }
+        self.0.delete(&mark).and(Err(taken()))
     }
 
     /// The blobs that are there, with their sizes.
@@ -132,7 +146,7 @@ impl Shelf<'_> {
     }
 
     pub fn publish(self, index: &BackupIndex) -> Result<()> {
-        let (key, mark) = (format!("{INDEXES}{}", index.id), format!("{MARKS}{}", index.id));
+        let (key, mark) = (format!("{INDEXES}{}", index.id), mark_of(&index.id, index.nonce));
         let check_mark = || match self.0.head(&mark, None, None) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 Err(Error::other("a later backup has overtaken this one"))
@@ -147,8 +161,13 @@ impl Shelf<'_> {
     /// For the run that has just published `id`: drops all but the newest backups, and what only they need.
     pub fn clear_up(self, job: &Job, id: &str, keep: usize) -> Result<()> {
         let is_older = |key: &str| epoch_in(key) < epoch_in(id);
-        for old in self.ids()?.iter().rev().filter(|it| is_older(it)).skip(keep.saturating_sub(1)) {
-            self.0.delete(&format!("{INDEXES}{old}"))?;
+        let mut sound = 1;
+        for old in self.ids()?.iter().rev().filter(|it| is_older(it)) {
+            if sound < keep {
+                sound += usize::from(self.index(old).is_ok());
+            } else {
+                self.0.delete(&format!("{INDEXES}{old}"))?;
+            }
         }
         let marks = self.list(MARKS)?;
         if marks.iter().any(|mark| epoch_in(&mark.key) > epoch_in(id)) {

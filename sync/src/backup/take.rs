@@ -14,7 +14,7 @@ use sluicefs_proto::message::{
 use super::blobs::Blobs;
 use super::contents::load_entries;
 use super::sha256;
-use super::shelf::{CATALOGS, Shelf, id_of};
+use super::shelf::{CATALOGS, Shelf, id_of, taken};
 use crate::job::Job;
 use crate::listing::Listing;
 use crate::node::{Kind, Node};
@@ -43,8 +43,6 @@ pub fn take(
     let connected = Bucket::connect(&rule.store.clone().unwrap_or_default(), job.interrupt)
         .map_err(Error::Destination)?;
     let shelf = Shelf(&connected.bucket);
-    // Not even a mark may go among another filesystem's backups.
-    last_index(shelf, record).map_err(Error::Destination)?;
     let moment = Moment::take(end).map_err(Error::Source)?;
     let (id, from) = (id_of(&moment.snapshot), moment.open(b"").map_err(Error::Source)?);
     let (blobs, last) = begin(shelf, &id, record).map_err(Error::Destination)?;
@@ -90,11 +88,7 @@ fn unless_damaged<T>(read: io::Result<T>) -> io::Result<Option<T>> {
 fn last_index(shelf: Shelf, record: &Filesystem) -> io::Result<Option<BackupIndex>> {
     for id in shelf.ids()?.iter().rev() {
         match unless_damaged(shelf.index(id))? {
-            Some(index) if index.nonce != record.nonce => {
-                return Err(io::Error::other(
-                    "that prefix holds the backups of another filesystem; give a new one",
-                ));
-            }
+            Some(index) if index.nonce != record.nonce => return Err(taken()),
             Some(index) => return Ok(Some(index)),
             None => {}
         }
@@ -108,7 +102,7 @@ fn begin<'a>(
     id: &'a str,
     record: &Filesystem,
 ) -> io::Result<(Blobs<'a>, Vec<BackupEntry>)> {
-    shelf.mark(id)?;
+    shelf.mark(id, record.nonce)?;
     let last = last_index(shelf, record)?.unwrap_or_default();
     let entries = unless_damaged(load_entries(shelf, &last))?.unwrap_or_default();
     Ok((Blobs::new(shelf, id, last.blobs, &entries)?, entries))

@@ -1,6 +1,6 @@
 //! Uploading each finished checkpoint that matches a pattern, once.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,7 @@ use glob::{MatchOptions, Pattern};
 use sluicefs_client::Caller;
 use sluicefs_proto::message::{ExportRule, ListReceipts, Receipt, Receipts, query};
 
-use super::{Log, Outcome, Run, report};
+use super::{Log, Outcome, Pace, Run, report};
 use crate::job::Job;
 use crate::node::{Kind, Node};
 use crate::path::{join, split};
@@ -92,6 +92,8 @@ fn matches(tree: &dyn Source, pattern: &str) -> io::Result<Vec<(Vec<u8>, Node)>>
 fn finished(tree: &dyn Source, rule: &ExportRule) -> io::Result<Vec<Receipt>> {
     let mut all = Vec::new();
     for (path, node) in matches(tree, &rule.pattern)? {
+        // What comes into a folder after its marker must follow it.
+        let changed = if node.is_folder() { node.ctime_ns.cast_unsigned() } else { 0 };
         let proof = match node.kind {
             Kind::Folder | Kind::File if rule.marker.is_empty() => Some(node),
             Kind::Folder => unless_absent(tree.stat(&join(&path, rule.marker.as_bytes()), None))?
@@ -101,45 +103,47 @@ fn finished(tree: &dyn Source, rule: &ExportRule) -> io::Result<Vec<Receipt>> {
         all.extend(proof.map(|it| Receipt {
             path,
             inode: it.identity.inode,
-            data_version: it.content.unwrap_or_default().data_version,
+            data_version: it.content.unwrap_or_default().data_version.wrapping_add(changed),
         }));
     }
     Ok(all)
 }
 
 impl Run<'_> {
-    /// Sets `rest` to when it should look next.
-    pub(super) fn export(&self, rule: &ExportRule, rest: &mut Instant) -> Outcome {
+    pub(super) fn export(&self, rule: &ExportRule, pace: &mut Pace) -> Outcome {
         let (began, unreadable) =
             (Instant::now(), |error| format!("can't look for checkpoints: {error}"));
+        pace.rest_until = began + PAUSE;
         let mut receipts = self.receipts().map_err(unreadable)?;
         let live = Cluster::open(self.root.clone())
             .and_then(|tree| finished(&tree, rule))
             .map_err(unreadable)?;
-        *rest = Instant::now() + PAUSE.max(began.elapsed() * 10);
-        let is_due = |it: &Receipt| receipts.get(&it.path) != Some(it);
-        let mut outcome = Ok(None);
-        if live.iter().any(is_due) {
+        pace.rest_until = Instant::now() + PAUSE.max(began.elapsed() * 10);
+        let is_owed = |it: &Receipt| receipts.get(&it.path) != Some(it);
+        let owed: BTreeSet<&[u8]> =
+            live.iter().filter(|it| is_owed(it)).map(|it| &it.path[..]).collect();
+        pace.failures.retain(|path, _| owed.contains(&path[..]));
+        let mut summary = None;
+        if owed.iter().any(|path| pace.may_try(path)) {
             // Only what the snapshot shows as finished counts.
             let moment = Moment::take(&self.root).map_err(unreadable)?;
-            let frozen =
+            let mut due =
                 moment.open(b"").and_then(|tree| finished(&tree, rule)).map_err(unreadable)?;
-            for receipt in frozen.into_iter().filter(is_due) {
+            due.retain(|it| is_owed(it) && pace.may_try(&it.path));
+            for receipt in due {
                 let shown = format!("/{}", String::from_utf8_lossy(&receipt.path));
                 let sent = self
                     .upload(&moment, rule, &receipt.path)
-                    .and_then(|()| self.record(vec![receipt]));
-                outcome = outcome.and(
-                    sent.map(|()| Some(format!("exported {shown}")))
-                        .map_err(|why| format!("{shown}: {why}")),
-                );
+                    .and_then(|()| self.record(vec![receipt.clone()]));
+                summary = sent.is_ok().then(|| format!("exported {shown}")).or(summary);
+                pace.note(&receipt.path, sent.err().map(|why| format!("{shown}: {why}")).as_ref());
             }
         }
         live.iter().for_each(|it| drop(receipts.remove(&it.path)));
         let gone: Vec<Receipt> =
             receipts.into_keys().map(|path| Receipt { path, ..Receipt::default() }).collect();
         gone.chunks(BATCH).try_for_each(|batch| self.record(batch.to_vec()))?;
-        outcome
+        pace.failures.values().next().map_or(Ok(summary), |failure| Err(failure.fault.clone()))
     }
 
     fn receipts(&self) -> io::Result<BTreeMap<Vec<u8>, Receipt>> {

@@ -4,6 +4,7 @@
 //! filesystem's group, and every step is safe to repeat, so another node can take over at any moment.
 
 mod export;
+mod pace;
 
 use std::io;
 use std::num::NonZeroU64;
@@ -20,18 +21,20 @@ use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::{BackupRule, Done, Policy, PolicyReport, Receipt, Upkeep};
 
 pub use self::export::check_rule;
+use self::pace::Pace;
 use crate::job::Job;
 use crate::tree::cluster::wait;
 use crate::{Action, ClusterEnd, Error, Observer, Options, backup};
 
 const ROUND: Duration = Duration::from_millis(250);
-/// After a failure it waits this long, and twice as long after each further one.
-const FIRST_PAUSE: Duration = Duration::from_secs(2);
-const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 const MAX_FAULT_CHARACTERS: usize = 1000;
 
 /// What a run says of itself: a summary if it did anything, or a fault.
 type Outcome = Result<Option<String>, String>;
+
+fn shorten(fault: &str) -> String {
+    fault.chars().take(MAX_FAULT_CHARACTERS).collect()
+}
 
 /// Keeps the first failure of a run.
 #[derive(Default)]
@@ -78,7 +81,7 @@ pub fn report(
     report: PolicyReport,
     receipts: Vec<Receipt>,
 ) -> io::Result<()> {
-    let fault = report.fault.chars().take(MAX_FAULT_CHARACTERS).collect();
+    let fault = shorten(&report.fault);
     let report = Some(Box::new(PolicyReport {
         name: policy.name.clone(),
         index: policy.index,
@@ -108,10 +111,12 @@ fn keep_following(
     name: &str,
     interrupt: &Arc<AtomicBool>,
 ) -> io::Result<()> {
-    let (mut pause, mut rest, mut seen) = (FIRST_PAUSE, Instant::now(), 0);
-    let clock = &filesystem.cluster().environment().clock;
+    let (mut seen, mut pace) = (0, Pace::new());
     while let Some(policy) = wait(filesystem.policies())?.into_iter().find(|it| it.name == name) {
-        if std::mem::replace(&mut seen, policy.index) != policy.index || Instant::now() >= rest {
+        if std::mem::replace(&mut seen, policy.index) != policy.index {
+            pace = Pace::new();
+        }
+        if Instant::now() >= pace.rest_until {
             let root = ClusterEnd {
                 filesystem: filesystem.clone(),
                 caller: policy.caller(),
@@ -122,46 +127,8 @@ fn keep_following(
                 bytes_per_second: NonZeroU64::new(policy.bytes_per_second),
                 ..Options::default()
             };
-            let (run, began_ns) =
-                (Run { policy: &policy, root, options, interrupt }, clock.unix_ns());
-            let last = policy.report.clone().unwrap_or_default();
-            // Setting a policy, even to what it was, asks for a run.
-            let is_owed = last.index != policy.index || !last.fault.is_empty();
-            let outcome = match &policy.rule {
-                Some(Rule::Backup(rule))
-                    if is_owed
-                        || rule
-                            .schedule
-                            .unwrap_or_default()
-                            .is_due(last.succeeded_ns, began_ns) =>
-                {
-                    run.back_up(rule)
-                }
-                Some(Rule::Export(rule)) => run.export(rule, &mut rest),
-                _ => Ok(None),
-            };
-            let next = match outcome {
-                _ if interrupt.load(Ordering::Relaxed) => break,
-                Ok(Some(summary)) => {
-                    tracing::info!("policy {name}: {summary:?}");
-                    Some(PolicyReport {
-                        succeeded_ns: began_ns,
-                        summary,
-                        ..PolicyReport::default()
-                    })
-                }
-                Ok(None) => is_owed.then(|| PolicyReport { fault: String::new(), ..last }),
-                Err(fault) => {
-                    tracing::warn!(
-                        "policy {name} has failed, and is tried again in {pause:?}: {fault:?}"
-                    );
-                    (rest, pause) = (Instant::now() + pause, LONGEST_PAUSE.min(pause * 2));
-                    Some(PolicyReport { fault, ..last })
-                }
-            };
-            if let Some(next) = next {
-                pause = if next.fault.is_empty() { FIRST_PAUSE } else { pause };
-                report(filesystem.cluster(), filesystem.id(), &policy, next, Vec::new())?;
+            if let Some(news) = (Run { policy: &policy, root, options, interrupt }).go(&mut pace) {
+                report(filesystem.cluster(), filesystem.id(), &policy, news, Vec::new())?;
             }
         }
         if interrupt.load(Ordering::Relaxed) {
@@ -173,6 +140,42 @@ fn keep_following(
 }
 
 impl Run<'_> {
+    /// Does what is due. Returns a report if the group's is out of date.
+    fn go(&self, pace: &mut Pace) -> Option<PolicyReport> {
+        let (Policy { name, index, rule, .. }, last) =
+            (self.policy, self.policy.report.clone().unwrap_or_default());
+        let began_ns = self.root.filesystem.cluster().environment().clock.unix_ns();
+        // Setting a policy, even to what it was, asks for a run.
+        let is_owed = last.index != *index || !last.fault.is_empty();
+        let is_due = |rule: &BackupRule| {
+            is_owed || rule.schedule.unwrap_or_default().is_due(last.succeeded_ns, began_ns)
+        };
+        let outcome = match rule {
+            Some(Rule::Backup(rule)) if is_due(rule) => {
+                let outcome = self.back_up(rule);
+                pace.rest_until = pace.note(b"", outcome.as_ref().err());
+                outcome
+            }
+            Some(Rule::Export(rule)) => self.export(rule, pace),
+            _ => Ok(None),
+        };
+        match outcome {
+            _ if self.interrupt.load(Ordering::Relaxed) => None,
+            Ok(Some(summary)) => {
+                tracing::info!("policy {name}: {summary:?}");
+                Some(PolicyReport { succeeded_ns: began_ns, summary, ..PolicyReport::default() })
+            }
+            Ok(None) => is_owed.then(|| PolicyReport { fault: String::new(), ..last }),
+            Err(fault) if last.index == *index && last.fault == shorten(&fault) => None,
+            Err(fault) => {
+                tracing::warn!("policy {name} has failed, and will be tried again: {fault:?}");
+                Some(PolicyReport { fault, ..last })
+            }
+        }
+    }
+
+    /// One that is whole has succeeded, even if old ones could not be dropped. Were it tried again, each
+    /// try would push out an older backup.
     fn back_up(&self, rule: &BackupRule) -> Outcome {
         let (log, filesystem) = (Log::default(), &self.root.filesystem);
         let all =
@@ -180,11 +183,17 @@ impl Run<'_> {
         let record =
             all.iter().find(|it| it.id == filesystem.id().0).ok_or("the filesystem is gone")?;
         let job = Job::new(&self.options, &log, self.interrupt);
-        let index = log
-            .conclude(backup::take(&job, &self.root, record, rule))?
-            .ok_or("a file could not be read")?;
+        let index = match backup::take(&job, &self.root, record, rule) {
+            Ok(Some(index)) => index,
+            failed => return log.conclude(failed).and(Err("a file could not be read".into())),
+        };
+        let but = log
+            .conclude(Ok(()))
+            .err()
+            .map(|why| format!("; but {}", shorten(&why)))
+            .unwrap_or_default();
         Ok(Some(format!(
-            "took {}, and uploaded {}",
+            "took {}, and uploaded {}{but}",
             index.id,
             bytesize::ByteSize(index.uploaded_bytes).display().iec()
         )))

@@ -47,7 +47,23 @@ pub struct Object {
     pub metadata: Metadata,
     /// It is encrypted in a way that makes its ETag no digest.
     pub has_opaque_etag: bool,
-    pub is_locked: bool,
+    pub locked_until_s: i64,
+    pub is_compliance: bool,
+}
+
+impl Object {
+    /// The lock to give it, unless it was stored with about as strong a one.
+    pub fn lacks(&self, wanted: Retention) -> Option<Retention> {
+        let after =
+            |time_s: i64| self.locked_until_s.saturating_sub(time_s).try_into().unwrap_or(0);
+        let (term_s, left_s): (u64, u64) =
+            (after(self.modified_s), after(DateTime::from(SystemTime::now()).secs()));
+        // The term began before the upload ended.
+        let is_enough =
+            term_s > wanted.seconds / 10 * 9 && self.is_compliance >= wanted.is_compliance;
+        let is_compliance = wanted.is_compliance || self.is_compliance && left_s > 0;
+        (!is_enough).then_some(Retention { seconds: wanted.seconds.max(left_s), is_compliance })
+    }
 }
 
 /// A HEAD and a GET answer alike, in different types.
@@ -61,9 +77,8 @@ macro_rules! described {
             version: version($answer.version_id()),
             metadata: $answer.metadata().cloned().unwrap_or_default(),
             has_opaque_etag: is_opaque($answer.server_side_encryption()),
-            is_locked: $answer
-                .object_lock_retain_until_date()
-                .is_some_and(|until| *until > SystemTime::now().into()),
+            locked_until_s: $answer.object_lock_retain_until_date().map_or(0, DateTime::secs),
+            is_compliance: $answer.object_lock_mode() == Some(&ObjectLockMode::Compliance),
         }
     };
 }
@@ -282,7 +297,7 @@ impl Bucket {
         Ok(Object { key: key.into(), size, etag, version, ..Object::default() })
     }
 
-    /// For a version that was stored with no lock.
+    /// For a version that was stored with no lock, or a weaker one.
     pub fn lock(&self, object: &Object, retention: Retention) -> Result<()> {
         let (mode, until) = lock_of(Some(retention));
         let mode = mode.map(|it| ObjectLockRetentionMode::from(it.as_str()));
@@ -311,9 +326,13 @@ impl Bucket {
     pub fn delete(&self, key: &str) -> Result<()> {
         let request =
             self.client.delete_object().bucket(&self.store.bucket).key(self.full_key(key));
-        match self.call(0, || async { Ok(request.clone().send().await?) }) {
-            Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
-            _ => Ok(()),
-        }
+        unless_gone(self.call(0, || async { Ok(request.clone().send().await?) }))
     }
+}
+
+/// For a removal, which an earlier try may have done.
+pub fn unless_gone<T>(answer: Result<T>) -> Result<()> {
+    answer
+        .map(drop)
+        .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

@@ -8,7 +8,7 @@ use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart};
 use bytes::Bytes;
 use sluicefs_proto::message::Retention;
 
-use super::bucket::{Bucket, Metadata, Object, lock_of, version};
+use super::bucket::{Bucket, Metadata, Object, lock_of, unless_gone, version};
 use super::etag::Md5;
 
 /// Lets a reader check the object's ETag.
@@ -144,10 +144,7 @@ impl Upload {
     pub fn abort(&self, bucket: &Bucket) -> Result<()> {
         let request = bucket.client.abort_multipart_upload().bucket(&bucket.store.bucket);
         let request = request.key(bucket.full_key(&self.key)).upload_id(&self.id);
-        match bucket.call(0, || async { Ok(request.clone().send().await?) }) {
-            Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
-            _ => Ok(()),
-        }
+        unless_gone(bucket.call(0, || async { Ok(request.clone().send().await?) }))
     }
 }
 

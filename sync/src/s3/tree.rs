@@ -76,8 +76,18 @@ fn find_versions(bucket: &Bucket, job: &Job, versions: &[Version]) -> Vec<Object
             }
             _ => Ok(Object { version: version_id.clone(), ..it }),
         };
+        // Only the answer to a GET can say that the keys or the bucket are wrong.
+        let explain = |vague| {
+            let object = Object {
+                key: path.clone(),
+                size: 2,
+                version: version_id.clone(),
+                ..Object::default()
+            };
+            bucket.runtime.block_on(bucket.get(&object, 0..1)).err().unwrap_or(vague)
+        };
         let object = check_path(path.trim_end_matches('/').as_bytes())
-            .and_then(|()| bucket.head(path, version_id.clone(), None))
+            .and_then(|()| bucket.head(path, version_id.clone(), None).map_err(explain))
             .and_then(is_it);
         let object = job.check("find", path.as_bytes(), object);
         found.lock().extend(object);

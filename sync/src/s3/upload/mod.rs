@@ -57,6 +57,9 @@ pub fn run(
     if job.options.deletes && wanted.is_bare && !found.is_empty() {
         return Err(crate::Error::EmptySource);
     }
+    if end.last.is_some() && !wanted.drafts.is_empty() {
+        return Err(crate::Error::Halted(Error::other("a sync into it has not ended")));
+    }
     let found = found.into_iter().map(|object| (object.key.clone(), object)).collect();
     Uploading { job, from, bucket, end }.carry_out(&wanted, &found);
     job.check_running()
@@ -64,7 +67,11 @@ pub fn run(
 
 impl<'a> Uploading<'a> {
     fn carry_out(&self, wanted: &'a Listing, found: &BTreeMap<String, Object>) {
-        let (job, items) = (self.job, self.items(wanted));
+        let (job, mut items) = (self.job, self.items(wanted));
+        items.retain(|item| {
+            job.options.deletes
+                || job.check("upload", item.path, check_place(item, found)).is_some()
+        });
         let mut due = self.select(&items, found);
         let last = items.iter().find(|item| {
             self.end.last.as_deref() == Some(item.path) && found.contains_key(&item.key)
@@ -156,7 +163,7 @@ impl<'a> Uploading<'a> {
                 return Ok(false);
             }
             job.observer.stored((&object).into());
-            if let Some(retention) = self.end.retention.filter(|_| !object.is_locked) {
+            if let Some(retention) = self.end.retention.and_then(|it| object.lacks(it)) {
                 (!job.options.is_dry).then(|| self.bucket.lock(&object, retention)).transpose()?;
                 job.record(Action::Update, item.path);
                 return Ok(true);
@@ -234,6 +241,21 @@ impl<'a> Uploading<'a> {
             job.check("abort an upload of", upload.key.as_bytes(), upload.abort(self.bucket));
         });
     }
+}
+
+/// A bucket would take both, but no sync could then fetch them.
+fn check_place(item: &Item, found: &BTreeMap<String, Object>) -> Result<()> {
+    let (key, inside) = (&item.key, format!("{}/", item.key));
+    let is_folder =
+        found.range(inside.clone()..).next().is_some_and(|(it, _)| it.starts_with(&inside));
+    if !item.node.is_folder() && is_folder
+        || key.match_indices('/').any(|(end, _)| found.contains_key(&key[..end]))
+    {
+        return Err(Error::other(
+            "the bucket has a folder where this has a file, or the reverse; --delete would replace it",
+        ));
+    }
+    Ok(())
 }
 
 impl Item<'_> {

@@ -54,6 +54,13 @@ impl Parted<'_> {
     }
 }
 
+/// An upload that was taken over may have been begun before its file changed. Only its object shows that.
+fn is_mislabelled(object: &Object, item: &Item) -> bool {
+    let is_wrong =
+        |(key, value): (&String, &String)| object.metadata.get(key).is_some_and(|it| it != value);
+    metadata_of(item.node).iter().any(is_wrong)
+}
+
 fn is_digest_of(etag: &str, digest: Md5) -> bool {
     etag::parse(etag) == Some((digest, None))
 }
@@ -67,7 +74,7 @@ impl<'a> Sender<'a> {
     }
 
     /// Returns the keys whose uploads a later run should go on with.
-    pub fn send<'b>(&self, items: &[&'b Item]) -> BTreeSet<&'b str> {
+    pub fn send(&self, items: &[&Item]) -> BTreeSet<String> {
         let (job, mut tasks, mut parted) = (self.uploading.job, Vec::new(), Vec::new());
         for &item in items {
             match job.check("upload", item.path, part_bytes(item.node.size)) {
@@ -83,10 +90,14 @@ impl<'a> Sender<'a> {
                 .iter()
                 .flat_map(|file| (1..=file.count()).map(move |number| Task::Part(file, number))),
         );
+        let again = Mutex::new(Vec::new());
         job.each(&tasks, |task| match *task {
             Task::Whole(item) => self.conclude(item, self.send_whole(item)),
             Task::Part(file, number) => match self.send_part(file, number) {
                 Ok(None) => {}
+                Ok(Some(object)) if is_mislabelled(&object, file.item) => {
+                    again.lock().push(file.item)
+                }
                 Ok(Some(object)) => self.conclude(file.item, Ok(object)),
                 Err(error) => {
                     let mut progress = file.progress.lock();
@@ -98,8 +109,15 @@ impl<'a> Sender<'a> {
                 }
             },
         });
-        let kept = parted.iter().filter(|file| file.progress.lock().is_worth_keeping);
-        kept.map(|file| &file.item.key[..]).collect()
+        let mut kept = BTreeSet::new();
+        for file in parted.iter().filter(|file| file.progress.lock().is_worth_keeping) {
+            kept.insert(file.item.key.clone());
+        }
+        let again = again.into_inner();
+        if !again.is_empty() {
+            kept.extend(Sender::new(self.uploading, &[]).send(&again));
+        }
+        kept
     }
 
     fn conclude(&self, item: &Item, sent: Result<Object>) {
@@ -134,7 +152,7 @@ impl<'a> Sender<'a> {
         Ok(object)
     }
 
-    /// An upload's metadata can't be changed, so one that was begun for other bytes is not taken over.
+    /// One that was plainly begun for other bytes is not taken over.
     fn inherit(&self, file: &Parted) -> Result<Option<(Upload, BTreeMap<i32, String>)>> {
         let bucket = self.uploading.bucket;
         let Some(&upload) = self.unfinished.get(&file.item.key[..]) else { return Ok(None) };
@@ -209,10 +227,15 @@ impl<'a> Sender<'a> {
             }
             completed => completed?,
         };
-        // The run that began it may have asked for no lock.
-        if let Some(retention) = end.retention.filter(|_| !progress.inherited.is_empty()) {
-            bucket.lock(&object, retention)?;
+        if progress.inherited.is_empty() {
+            return Ok(object);
         }
+        // The run that began it may have asked for no lock.
+        let object = bucket.head(&item.key, None, None)?;
+        end.retention
+            .and_then(|it| object.lacks(it))
+            .map(|it| bucket.lock(&object, it))
+            .transpose()?;
         Ok(object)
     }
 }
