@@ -9,7 +9,7 @@ use futures::executor::block_on;
 use sluicefs_client::{Cluster, Error};
 use sluicefs_proto::id::{DeviceId, FilesystemId, GroupId};
 use sluicefs_proto::message::request::Ask;
-use sluicefs_proto::message::{self, ChangeDuty, Done, Duty};
+use sluicefs_proto::message::{self, ChangeDuty, Code, Done, Duty};
 use sluicefs_proto::standing::Standings;
 
 use super::status::{PRESENCE_WAIT, describe_settled};
@@ -105,6 +105,7 @@ pub fn remove(config: &config::Flag, part: Part, flags: &RemoveFlags) -> Result<
             );
             std::thread::sleep(POLL_INTERVAL);
         }
+        found.set(&cluster, Duty::Removed)?;
     } else {
         let volumes = block_on(cluster.volumes())?;
         if let Some(volume) = volumes.iter().find(|volume| found.devices.contains(&volume.device)) {
@@ -115,9 +116,8 @@ pub fn remove(config: &config::Flag, part: Part, flags: &RemoveFlags) -> Result<
         }
         found.check_can_go(&described)?;
         found.set(&cluster, Duty::Draining)?;
-        found.wait_until_drained(&cluster)?;
+        found.remove_once_drained(&cluster)?;
     }
-    found.set(&cluster, Duty::Removed)?;
     say(format_args!("{part} is removed"))
 }
 
@@ -187,6 +187,20 @@ impl Found {
             "without {part}, {others} nodes are too few to keep the metadata safe; add another first"
         );
         Ok(())
+    }
+
+    /// A node that has not heard of its demotion can still win an election, and a leader is not removed.
+    fn remove_once_drained(&self, cluster: &Cluster) -> Result<()> {
+        loop {
+            self.wait_until_drained(cluster)?;
+            match self.set(cluster, Duty::Removed) {
+                Err(error) if error.downcast_ref().and_then(Error::code) == Some(Code::Invalid) => {
+                    notice(format_args!("{} leads again; waiting for it to step down", self.part));
+                    std::thread::sleep(POLL_INTERVAL);
+                }
+                removed => return removed,
+            }
+        }
     }
 
     fn wait_until_drained(&self, cluster: &Cluster) -> Result<()> {
