@@ -46,24 +46,47 @@ pub const fn trailer_bytes(data_bytes: usize) -> usize {
     data_bytes.div_ceil(BLOCK_BYTES) * CHECKSUM_BYTES
 }
 
+/// The checksum of each block of `data`.
+pub fn block_checksums(data: &[u8]) -> impl Iterator<Item = u32> {
+    let mut following = data.chunks(BLOCK_BYTES).skip(1);
+    data.chunks(BLOCK_BYTES).map(move |block| {
+        prefetch(following.next().unwrap_or_default());
+        crc32c(block)
+    })
+}
+
+/// What a device has just written is in no cache, and the CPU's own prefetching stops at a page's end.
+#[cfg(target_arch = "x86_64")]
+fn prefetch(bytes: &[u8]) {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+
+    const CACHE_LINE_BYTES: usize = 64;
+    for line in bytes.chunks(CACHE_LINE_BYTES) {
+        // SAFETY: every x86-64 CPU has SSE, and a prefetch changes nothing that a program can see.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast()) };
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn prefetch(_: &[u8]) {}
+
 /// Writes one checksum for each block of `data`.
 ///
 /// # Panics
 /// If `trailer` is not [`trailer_bytes`] long.
 pub fn fill_trailer(data: &[u8], trailer: &mut [u8]) {
     assert_eq!(trailer.len(), trailer_bytes(data.len()));
-    for (block, slot) in data.chunks(BLOCK_BYTES).zip(trailer.chunks_exact_mut(CHECKSUM_BYTES)) {
-        slot.copy_from_slice(&crc32c(block).to_le_bytes());
+    for (sum, slot) in block_checksums(data).zip(trailer.chunks_exact_mut(CHECKSUM_BYTES)) {
+        slot.copy_from_slice(&sum.to_le_bytes());
     }
 }
 
 /// Whether `trailer` holds exactly the checksums of the blocks of `data`.
 pub fn trailer_matches(data: &[u8], trailer: &[u8]) -> bool {
     trailer.len() == trailer_bytes(data.len())
-        && data
-            .chunks(BLOCK_BYTES)
+        && block_checksums(data)
             .zip(trailer.chunks_exact(CHECKSUM_BYTES))
-            .all(|(block, stored)| crc32c(block).to_le_bytes() == stored)
+            .all(|(sum, stored)| sum.to_le_bytes() == stored)
 }
 
 #[cfg(test)]
@@ -79,6 +102,16 @@ mod tests {
         pieces.update(b"1234");
         pieces.update(b"56789");
         assert_eq!(pieces.value(), 0xe306_9283);
+    }
+
+    #[test]
+    fn each_block_has_its_own_checksum_and_the_last_may_be_short() {
+        let data = [[0; BLOCK_BYTES].as_slice(), b"123456789"].concat();
+        assert_eq!(
+            Vec::from_iter(block_checksums(&data)),
+            [crc32c(&[0; BLOCK_BYTES]), 0xe306_9283]
+        );
+        assert_eq!(block_checksums(&[]).count(), 0);
     }
 
     #[test]

@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use rustix::fs::{Advice, OFlags, Timespec, Timestamps, UTIME_NOW};
 use sluicefs_fabric::Buffer;
-use sluicefs_proto::checksum::{CHECKSUM_BYTES, crc32c, crc64};
+use sluicefs_proto::checksum::{self, CHECKSUM_BYTES, block_checksums, crc32c, crc64};
 
 use super::folder::{Folder, go_direct, unless_missing};
 use crate::stripe::{PAGE_BYTES, Span};
@@ -20,6 +20,7 @@ pub const TOUCH_INTERVAL: Duration = Duration::from_secs(1);
 /// From this length, the page cache would only be a second copy of what the reader's kernel keeps.
 const DIRECT_BYTES: usize = 128 << 10;
 const PAGE: usize = PAGE_BYTES as usize;
+const _: () = assert!(PAGE == checksum::BLOCK_BYTES);
 
 /// Where some pages are.
 #[derive(Clone, Copy)]
@@ -83,9 +84,8 @@ impl Place {
     }
 
     fn table_of(&self, bytes: &[u8]) -> Vec<[u8; CHECKSUM_BYTES]> {
-        let sum =
-            |(page, offset): (&[u8], u32)| (crc32c(page) ^ self.salt.wrapping_add(offset)).max(1);
-        bytes.chunks(PAGE).zip((0..).step_by(PAGE)).map(sum).map(u32::to_le_bytes).collect()
+        let salted = |(sum, offset): (u32, u32)| (sum ^ self.salt.wrapping_add(offset)).max(1);
+        block_checksums(bytes).zip((0..).step_by(PAGE)).map(salted).map(u32::to_le_bytes).collect()
     }
 
     /// What lies past the end of a file that was cut short is zero.

@@ -7,7 +7,9 @@
 use std::ops::Range;
 
 use sluicefs_fabric::digest;
-use sluicefs_proto::checksum::{self, CHECKSUM_BYTES, crc32c, trailer_bytes, trailer_matches};
+use sluicefs_proto::checksum::{
+    self, CHECKSUM_BYTES, block_checksums, crc32c, trailer_bytes, trailer_matches,
+};
 use sluicefs_proto::id::Generation;
 use sluicefs_proto::shard::MAX_SHARD_BYTES;
 
@@ -177,10 +179,10 @@ impl ReadPlan {
         let salt = salt(key, shard.digest);
         let checksums = buffer[self.checksums_at..].as_chunks::<CHECKSUM_BYTES>().0;
         assert!(checksums.len() >= self.data_blocks.len());
-        let blocks = buffer[..self.data_end].chunks(BLOCK_BYTES).zip(checksums);
-        blocks.map(move |(block, stored)| {
-            (block, crc32c(block) ^ salt == u32::from_le_bytes(*stored))
-        })
+        let data = &buffer[..self.data_end];
+        let sums = block_checksums(data).zip(checksums);
+        let are_intact = sums.map(move |(sum, stored)| sum ^ salt == u32::from_le_bytes(*stored));
+        data.chunks(BLOCK_BYTES).zip(are_intact)
     }
 
     pub fn verify(&self, key: u128, shard: &Shard, buffer: &[u8]) -> bool {
