@@ -33,7 +33,11 @@ def take(binary: str, parent: Path) -> str:
                 run("cp", __file__, f"{name}:/0/{number}")
                 taken.append(seconds(partial(run, "snapshot", "create", name, f"s{number}")))
         small, large = (statistics.median(taken) * 1000 for taken in times.values())
-        return f"{small:.1f} ms of 1,000 files, {large:.1f} ms of 1,000,000: {large / small:.2f}x"
+        return (
+            f"{small:.1f} ms of 1,000 files, {large:.1f} ms of 1,000,000: {large / small:.2f}x; "
+            f"the first of each took {times['small'][0] * 1000:.1f} ms "
+            f"and {times['default'][0] * 1000:.1f} ms"
+        )
 
 
 if __name__ == "__main__":

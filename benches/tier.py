@@ -81,8 +81,8 @@ def compare(ours: list[float], local: list[float], mibs: int) -> tuple[str, floa
     return f"{rates[0]:.0f} MB/s, and XFS {rates[1]:.0f}", ratio
 
 
-def staged(binary: str, parent: Path) -> str:
-    with tiered(binary, parent) as (dev, xfs, mount):
+def staged(flags: list[str], binary: str, parent: Path) -> str:
+    with tiered(binary, parent, *flags) as (dev, xfs, mount):
         for folder in (dev.folder / "a", xfs):
             in_parallel(FILES, partial(save, folder, FILE_MIBS))
         results, before = [run(binary, "stage", mount).split(";")[0]], served_bytes(dev)
@@ -124,4 +124,9 @@ if __name__ == "__main__":
         os.environ["SLUICEFS_BENCH_PID"] = str(os.getpid())
         os.execvp("unshare", ["unshare", "--net", sys.executable, *sys.argv])
     run("ip", "link", "set", "lo", "up")
-    sys.exit(run_measures(__doc__, {"staged": staged, "burst": burst}))
+    measures: dict[str, Callable[[str, Path], str]] = {
+        "staged": partial(staged, []),
+        "direct": partial(staged, ["--direct-reads", "64MiB"]),
+        "burst": burst,
+    }
+    sys.exit(run_measures(__doc__, measures))

@@ -35,7 +35,7 @@ use rustix::mount::UnmountFlags;
 use sluicefs_client::MountIdentity;
 
 pub use self::connection::Connection;
-pub use self::server::{Server, Successor, Tenure};
+pub use self::server::{Server, Serving, Successor, Tenure};
 
 const DEVICE: &str = "/dev/fuse";
 const HELPERS: [&str; 2] = ["fusermount3", "fusermount"];

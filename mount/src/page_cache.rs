@@ -26,12 +26,16 @@ pub struct Mode {
     pub direct: bool,
     writes: bool,
     keeps_pages: bool,
+    /// Its reads are direct, but it counts as cached, since it may be mapped.
+    streams: bool,
     data_version: Option<u64>,
 }
 
 pub struct PageCache {
     /// The kernel allows shared mappings of direct handles. Without that, none is direct.
     pub allows_direct: bool,
+    /// Read-only handles stream files of this size and more.
+    pub streams_from_bytes: Option<u64>,
     inodes: HashMap<u64, Pages>,
 }
 
@@ -46,7 +50,7 @@ struct Pages {
 impl Mode {
     pub fn flags(self) -> FopenFlags {
         let mut flags = FopenFlags::empty();
-        flags.set(FopenFlags::FOPEN_DIRECT_IO, self.direct);
+        flags.set(FopenFlags::FOPEN_DIRECT_IO, self.direct || self.streams);
         flags.set(FopenFlags::FOPEN_KEEP_CACHE, self.keeps_pages);
         flags
     }
@@ -54,7 +58,7 @@ impl Mode {
 
 impl PageCache {
     pub fn new() -> Self {
-        Self { allows_direct: false, inodes: HashMap::new() }
+        Self { allows_direct: false, streams_from_bytes: None, inodes: HashMap::new() }
     }
 
     /// Whether some handle reads the inode through the cache.
@@ -64,8 +68,8 @@ impl PageCache {
 
     /// A direct write can race with a cached read of the same page and leave that page stale, so
     /// an inode seldom has both kinds of handle. An appender is always direct, since the kernel
-    /// would cache its bytes at an offset that is only a guess. A reader is cached however large
-    /// the file: an open doesn't say how small the reads will be, and each direct one is a request.
+    /// would cache its bytes at an offset that is only a guess. Only the operator can have readers
+    /// stream: an open doesn't say how small the reads will be, and each direct one is a request.
     pub fn open(&mut self, inode: &Inode, flags: i32) -> Mode {
         let pages = self.inodes.entry(inode.id).or_default();
         let access = flags & libc::O_ACCMODE;
@@ -75,8 +79,10 @@ impl PageCache {
                 || access == libc::O_WRONLY && pages.cached_handles == 0);
         let direct = self.allows_direct && (wants_direct || pages.direct_writers > 0);
         let keeps_pages = pages.data_version == Some(inode.data_version);
+        let is_large = self.streams_from_bytes.is_some_and(|least| inode.size >= least);
         Mode {
             keeps_pages,
+            streams: self.allows_direct && !writes && is_large,
             data_version: Some(inode.data_version),
             ..self.restore(inode.id, flags, direct)
         }
@@ -88,7 +94,7 @@ impl PageCache {
             (self.inodes.entry(inode).or_default(), flags & libc::O_ACCMODE != libc::O_RDONLY);
         pages.cached_handles += usize::from(!direct);
         pages.direct_writers += usize::from(direct && writes);
-        Mode { direct, writes, keeps_pages: false, data_version: None }
+        Mode { direct, writes, keeps_pages: false, streams: false, data_version: None }
     }
 
     /// The kernel drops the old pages only after it has our answer to the open. Until a request on
@@ -138,6 +144,21 @@ mod tests {
         cache.used(7, first);
         assert!(cache.open(&version(1), libc::O_RDONLY).keeps_pages);
         assert!(!cache.open(&version(2), libc::O_RDONLY).keeps_pages);
+    }
+
+    #[test]
+    fn only_readers_of_large_files_stream_and_a_writer_beside_one_keeps_its_mapping_right() {
+        let mut cache =
+            PageCache { allows_direct: true, streams_from_bytes: Some(100), ..PageCache::new() };
+        let opens = [
+            (100, libc::O_RDONLY),
+            (100, libc::O_WRONLY),
+            (100, libc::O_RDWR),
+            (99, libc::O_RDONLY),
+        ];
+        let modes = opens.map(|(size, flags)| cache.open(&Inode { size, ..version(1) }, flags));
+        let are_direct = modes.map(|mode| mode.flags().contains(FopenFlags::FOPEN_DIRECT_IO));
+        assert_eq!(are_direct, [true, false, false, false]);
     }
 
     #[test]

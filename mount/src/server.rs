@@ -31,6 +31,15 @@ pub struct Successor {
     terms: Terms,
 }
 
+/// How a server is to serve.
+#[derive(Clone, Copy, Debug)]
+pub struct Serving {
+    /// It refuses every change.
+    pub read_only: bool,
+    /// Files of this size and more are read past the kernel's page cache.
+    pub direct_reads_from_bytes: Option<u64>,
+}
+
 /// What answers a mount's requests.
 pub struct Server {
     session: Session<Operations>,
@@ -55,7 +64,7 @@ impl Successor {
         mut self,
         cluster: &Cluster,
         identity: &MountIdentity,
-        read_only: bool,
+        Serving { read_only, direct_reads_from_bytes }: Serving,
         mut local: Local,
     ) -> Result<Server, Error> {
         let (vacated, (state, records)) = (Instant::now(), self.ledger.load()?);
@@ -72,6 +81,7 @@ impl Successor {
         let mut handles = Handles::new(filesystem.clone(), self.ledger, state);
         handles.page_cache.allows_direct = InitFlags::from_bits_retain(self.terms.capabilities)
             .contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP);
+        handles.page_cache.streams_from_bytes = direct_reads_from_bytes;
         let (clock, mut applied) = (&cluster.environment().clock, None);
         if state.was_served {
             let inheritance = block_on(inherit(

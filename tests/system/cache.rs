@@ -66,6 +66,19 @@ fn total(status: &Value, key: &str) -> u64 {
 }
 
 #[test]
+fn direct_reads_keep_large_files_out_of_the_page_cache_and_see_changes() {
+    let Some(rig) = mounted() else { return };
+    let sizes = dataset(&rig, vec![5 * MIB + 3, MIB]);
+    let _mount = rig.mount("c", &["--direct-reads", "2MiB"]);
+    epoch(&rig, "c", &sizes, 1);
+    let again = || drop(fs::read(rig.path("c/set/000")).unwrap());
+    let served = served_during(&rig, &mut served_bytes(&rig), again);
+    assert!(served >= sizes[0] as u64, "{served}");
+    fs::write(rig.path("a/set/000"), pattern(9, 3 * MIB)).unwrap();
+    assert_same(&fs::read(rig.path("c/set/000")).unwrap(), &pattern(9, 3 * MIB));
+}
+
+#[test]
 fn what_is_staged_is_read_from_no_node_by_any_mount_or_program_even_after_a_crash() {
     let Some(rig) = mounted() else { return };
     let (sizes, first) = (mixed(&rig), rig.mount("c", CACHED));

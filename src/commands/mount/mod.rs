@@ -16,7 +16,7 @@ use signal_hook::iterator::Signals;
 use sluicefs_mount::Connection;
 
 use self::supervisor::Supervisor;
-use crate::config;
+use crate::config::{self, Size};
 use crate::process::{self, STOP_SIGNALS, Tether};
 use crate::text::printable;
 
@@ -29,6 +29,9 @@ pub struct Args {
     /// Refuse every change
     #[arg(long)]
     read_only: bool,
+    /// Read files of this size and more past the kernel's page cache. Large reads gain, and small ones lose
+    #[arg(long, value_name = "SIZE")]
+    direct_reads: Option<Size>,
     /// Return once it is mounted, and go on in the background
     #[arg(long)]
     daemon: bool,
@@ -92,6 +95,7 @@ pub fn run(mut args: Args, config: &config::Flag) -> Result<()> {
     let mut arguments =
         vec!["mount".into(), "--serve".into(), "--config".into(), config_path.into_os_string()];
     arguments.extend(args.read_only.then(|| "--read-only".into()));
+    arguments.extend(args.direct_reads.map(|size| format!("--direct-reads={}", size.0).into()));
     arguments.extend(local_flags);
     arguments.extend(["--".into(), args.filesystem.clone().into(), path.clone().into()]);
     let connection =

@@ -16,7 +16,7 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use signal_hook::consts::SIGUSR2;
 use signal_hook::iterator::Signals;
 use sluicefs_client::MountIdentity;
-use sluicefs_mount::Successor;
+use sluicefs_mount::{Serving, Successor};
 
 use super::Args;
 use crate::config;
@@ -58,7 +58,9 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     if hear(&mut supervisor) != Some(TAKE_OVER) {
         return Ok(());
     }
-    let server = successor.take_over(&cluster, &identity, args.read_only, local)?;
+    let direct_reads_from_bytes = args.direct_reads.map(|size| size.0);
+    let serving = Serving { read_only: args.read_only, direct_reads_from_bytes };
+    let server = successor.take_over(&cluster, &identity, serving, local)?;
 
     let mut signals = Signals::new(STOP_SIGNALS.into_iter().chain([SIGUSR2]))?;
     let (tenure, (ends, end)) = (server.tenure(), mpsc::channel());
