@@ -7,7 +7,7 @@ const STYLE: &str = "\
 body{font:15px/1.5 system-ui,sans-serif;max-width:52rem;margin:2rem auto;padding:0 1rem;overflow-wrap:anywhere}\
 h1{font-size:1.3rem;border-left:.4rem solid #c0392b;padding-left:.7rem}h1.pass{border-color:#27834a}\
 h2{font-size:1.05rem;margin-top:2rem}table{border-collapse:collapse;font-variant-numeric:tabular-nums}\
-th,td{padding:.2rem .7rem;text-align:right;border-bottom:1px solid #8884}th:first-child,td:first-child{text-align:left}\
+th{overflow-wrap:normal}th,td{padding:.2rem .7rem;text-align:right;border-bottom:1px solid #8884}th:first-child,td:first-child{text-align:left}\
 svg{width:100%;height:auto}text{font-size:12px;fill:currentColor}line{stroke:#8886}polyline{fill:none;stroke-width:1.5}";
 const COLOURS: [&str; 4] = ["#0072b2", "#e69f00", "#009e73", "#cc79a7"];
 /// A plot's area, in a picture of 800 by 260.

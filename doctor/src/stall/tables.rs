@@ -60,10 +60,11 @@ impl Report {
                 size(survey.median_bytes)
             ),
             format!(
-                "steps of {} ms, batches of {}, {} workers, {} ms to decode a sample; {:.1} steps a second on synthetic data",
+                "steps of {} ms, batches of {}, {} worker{}, {} ms to decode a sample; {:.1} steps a second on synthetic data",
                 job.step_seconds * 1e3,
                 job.batch,
                 job.workers,
+                if job.workers == 1 { "" } else { "s" },
                 job.decode_seconds * 1e3,
                 self.synthetic_steps_per_second
             ),
