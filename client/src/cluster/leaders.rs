@@ -118,14 +118,14 @@ impl Cluster {
             if !retry.pause().await {
                 let (waited, mut cause) = (self.options().timeout, format!("{node}: {cause}"));
                 // The last try alone would blame the nodes for a wait that was another client's doing.
-                if !is_busy && held_up >= waited / 3 {
+                if !is_busy && held_up >= FIRST_PATIENCE {
                     let holder = if drained.is_some() {
                         "another host to drain"
                     } else {
                         "a busy leader or another client's lease"
                     };
-                    cause =
-                        format!("{cause}, after {} s of waiting for {holder}", held_up.as_secs());
+                    let seconds = held_up.as_secs_f64();
+                    cause = format!("{cause}, after {seconds:.1} s of waiting for {holder}");
                 }
                 return Err(Error::NoAnswer { waited, cause });
             }

@@ -17,6 +17,8 @@ use crate::world::{Client, DRAIN_GRACE, Event, FILESYSTEM_GROUP, USER, World};
 /// to full devices, which waits until a dead client's session has let go of its space.
 const FINISH_WITHIN: Duration = Duration::from_secs(120);
 const CANCEL_PERCENT: u64 = 4;
+/// An error gives a wait in tenths of a second.
+const ROUNDING: Duration = Duration::from_millis(50);
 
 pub async fn check_finishes(world: &World, checks: impl Future) {
     let finished =
@@ -35,6 +37,12 @@ pub async fn give_drains_room(world: Arc<World>) {
             }
         }
     }
+}
+
+/// For how long a call says that it waited for another client, before its last try met something else.
+fn stated_wait(cause: &str) -> Option<Duration> {
+    let seconds = cause.split_once(" s of waiting for ")?.0.rsplit_once(' ')?.1;
+    Some(Duration::from_secs_f64(seconds.parse().unwrap()))
 }
 
 impl Client {
@@ -98,6 +106,12 @@ impl Client {
         };
         let either_hindered =
             |since, least| (0..2).any(|side| world.hindered(side, since) >= least);
+        // A short wait for another client is no excuse by itself, but it does use up time.
+        let (held_up, was_mostly_held) = match error {
+            Error::NoAnswer { waited, cause } => stated_wait(cause)
+                .map_or((Duration::ZERO, true), |held| (held, held + ROUNDING >= *waited / 3)),
+            _ => (Duration::ZERO, true),
+        };
         match error {
             _ if matches!(error, Error::DrainCancelled { .. })
                 || error.code() == Some(Code::Lost) =>
@@ -108,7 +122,9 @@ impl Client {
             }
             // It may have had to wait for the other's drain, or for room for that.
             Error::NoAnswer { .. } | Error::Refused(_)
-                if world.settings.writes_back && error.to_string().contains("to drain") =>
+                if world.settings.writes_back
+                    && was_mostly_held
+                    && error.to_string().contains("to drain") =>
             {
                 let timeout = world.settings.timeout;
                 either_hindered(self.picked.saturating_sub(timeout * 2), timeout / 2)
@@ -116,14 +132,17 @@ impl Client {
             }
             // A write lease whose holder has died is in the way for a session's term.
             Error::NoAnswer { waited, cause }
-                if world.settings.is_bulk() && cause.contains("lease") =>
+                if world.settings.is_bulk() && was_mostly_held && cause.contains("lease") =>
             {
                 *waited < SESSION_TERM || hindered_for_half(*waited)
             }
             Error::NoAnswer { waited, .. } => {
                 let since = self.picked.saturating_sub(*waited / 4);
+                let for_leases = if world.settings.is_bulk() { held_up } else { Duration::ZERO };
                 hindered_for_half(world.settings.timeout)
-                    || world.hindered(self.side, since) + world.cost_of_depositions(since)
+                    || world.hindered(self.side, since)
+                        + world.cost_of_depositions(since)
+                        + for_leases
                         >= *waited
             }
             // A pause can use up a put's time after a try that met only a failed device.
