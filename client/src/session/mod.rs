@@ -12,7 +12,7 @@ use sluicefs_proto::limits::{INODE_RANGE, SESSION_TERM, STRIPE_RANGE, TICKET_TER
 use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::{
-    self, Caller, Claim, CloseSession, Grant, OpenSession, OrderState, RenewSession, Renewal,
+    self, Caller, Claim, CloseSession, Code, Grant, OpenSession, OrderState, RenewSession, Renewal,
 };
 use sluicefs_proto::ticket::SignedTicket;
 
@@ -21,7 +21,7 @@ pub use self::batches::Kept;
 use crate::cache::Cache;
 use crate::cluster::Cluster;
 use crate::drain::Drain;
-use crate::error::{Result, malformed};
+use crate::error::{Error, Result, malformed};
 use crate::file::OpenTable;
 use crate::lock::Mutex;
 use crate::options::Manner;
@@ -128,15 +128,24 @@ impl Session {
         cache: &Arc<Cache>,
         (manner, drain): (Manner, Option<Arc<Drain>>),
     ) -> Result<Arc<Self>> {
-        let ask = Ask::OpenSession(OpenSession {
+        let mut open = OpenSession {
             nonce: cluster.environment().random(),
             caches: manner.leases,
             shift: false,
             lineage: manner.lineage,
             drainer: drain.as_ref().map(|drain| drain.drainer()),
             order: drain.as_ref().map_or(0, |drain| drain.order()),
-        });
-        let record: message::Session = cluster.call(group, ask).await?;
+        };
+        let record: message::Session = loop {
+            match (cluster.call(group, Ask::OpenSession(open.clone())).await, &mut open.drainer) {
+                (Err(Error::Refused(failure)), Some(drainer))
+                    if failure.code() == Code::Contended =>
+                {
+                    drainer.session = failure.progress;
+                }
+                (answer, _) => break answer?,
+            }
+        };
         let mut state = State::default();
         state.add_ids(&record);
         // With files still open from a lost session, `passed` stays zero, which forces a claim.

@@ -23,7 +23,7 @@ pub fn open(
     if let Some(Pointer { id }) = edit.rows().read(&keys::session_by_nonce(nonce))? {
         return Ok(edit.rows().read_linked(&keys::sessions().number(id))?);
     }
-    drainer.iter().try_for_each(promises::check_drainer)?;
+    drainer.iter().try_for_each(|drainer| promises::check_drainer(edit.rows(), drainer))?;
     let mut session = Session {
         id: edit.index,
         nonce,

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use sluicefs_client::{Error, Filesystem};
 use sluicefs_proto::limits::SESSION_TERM;
+use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::{Code, TakeSnapshot};
 
 use super::{ROOT, play_with};
@@ -57,6 +58,29 @@ fn hosts_that_restart_in_time_lose_nothing() {
         world.sleep(DRAIN_GRACE / 4).await;
         (0..2).for_each(|side| world.start_client(side));
         assert_eq!(newest(&world).await, 2);
+    });
+}
+
+#[test]
+fn a_dead_process_whose_request_for_a_session_comes_late_does_not_fence_its_successor() {
+    play_with(slow_drains, |world, [_, reader]| async move {
+        world.crash_client(0);
+        world.start_client(0);
+        let dead = world.link(0);
+        // It has learnt which session it is to replace.
+        dead.hold.lock().catches = Some(
+            |ask| matches!(ask, Ask::OpenSession(open) if open.drainer.iter().any(|it| it.session != 0)),
+        );
+        let is_caught = || !dead.hold.lock().caught.is_empty();
+        world.wait_for("its request", Duration::from_secs(5), is_caught).await;
+        let late = std::mem::take(&mut dead.hold.lock().caught);
+        world.crash_client(0);
+        world.start_client(0);
+        let writer = world.client(0).await;
+        late.into_iter().for_each(|deliver| deliver());
+        world.sleep(Duration::from_secs(1)).await;
+        writer.save("file", b"bytes").await.unwrap();
+        assert_eq!(reader.load("file").await.unwrap(), b"bytes");
     });
 }
 

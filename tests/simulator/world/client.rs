@@ -86,6 +86,11 @@ impl World {
         }
     }
 
+    /// That of a client that is running, with or without a session.
+    pub fn link(&self, side: usize) -> Arc<Link> {
+        self.clients[side].lock().link.clone().expect("the client is running")
+    }
+
     pub fn originals(&self, side: usize) -> usize {
         self.drives[side].lock().as_ref().map_or(0, |drive| drive.files.lock().len())
     }

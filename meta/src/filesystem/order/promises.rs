@@ -1,7 +1,8 @@
 //! Drainers, and the stripes that they have committed and have yet to store.
 
 use sluicefs_proto::message::{
-    Code, Deliver, Drainer, ListPromises, Member, Promise, Promises, Session, Stripe, TendOrder,
+    Code, Deliver, Drainer, Failure, ListPromises, Member, Promise, Promises, Session, Stripe,
+    TendOrder,
 };
 use sluicefs_raft::{Result, Rows};
 
@@ -13,8 +14,17 @@ use crate::table::Table;
 const PAGE: usize = 1024;
 const MAX_HOST_BYTES: usize = 255;
 
-pub fn check_drainer(drainer: &Drainer) -> Checked<()> {
-    require(drainer.id != 0 && drainer.host.len() <= MAX_HOST_BYTES, Code::Invalid)
+/// A dead process's request can arrive after its successor's, and must not take the drainer from that.
+pub fn check_drainer(rows: &dyn Rows, drainer: &Drainer) -> Checked<()> {
+    require(drainer.id != 0 && drainer.host.len() <= MAX_HOST_BYTES, Code::Invalid)?;
+    if let Some(Drainer { session, .. }) = rows.read(&keys::drainer(drainer.id))?
+        && session != drainer.session
+        && rows.read(&keys::sessions().number(session))?.is_some()
+    {
+        let refusal = Failure::new(Code::Contended, "the drainer has another session");
+        return Err(Failure { progress: session, ..refusal }.into());
+    }
+    Ok(())
 }
 
 /// The drainer's earlier sessions can take no more turns.

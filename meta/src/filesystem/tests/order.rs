@@ -17,7 +17,8 @@ struct Seat {
 impl Rig {
     /// Drainer 0 does not write back.
     fn seat(&mut self, drainer: u64, order: u64) -> Seat {
-        let drainer = (drainer != 0).then(|| Drainer { id: drainer, ..Drainer::default() });
+        let known = self.rows.read(&keys::drainer(drainer)).unwrap().unwrap_or_default();
+        let drainer = (drainer != 0).then_some(Drainer { id: drainer, ..known });
         let open = OpenSession { nonce: 100 + self.index, drainer, order, ..Default::default() };
         let session: Session = typed(self.apply(Change::OpenSession(open))).unwrap();
         Seat { counters: [0, session.inode_ranges[0], session.stripe_ranges[0]], session }
