@@ -1,5 +1,6 @@
 //! Open files. All of one client's handles on an inode share an `OpenInode`.
 
+mod arrivals;
 mod block_cache;
 mod fetch;
 mod locks;

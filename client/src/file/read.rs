@@ -6,12 +6,13 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use futures::future::OptionFuture;
-use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use sluicefs_fabric::Buffer;
 use sluicefs_proto::message::{Code, FileMap, GetMap, query};
 
 use super::File;
+use super::arrivals::Arrivals;
 use super::block_cache::Arrival;
 use super::fetch::Fetched;
 use super::map::{Page, Piece};
@@ -25,7 +26,6 @@ const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_READ_BYTES: usize = 16 << 20;
 /// The first may have come from an old map, and the second from one that a keeper then outdated.
 const HOPELESS_FAILURES: u32 = 3;
-pub(super) const PARALLEL_PIECES: usize = 32;
 
 /// The bytes of one read, still in the buffers that they arrived in.
 #[derive(Debug, Default)]
@@ -94,17 +94,26 @@ impl File {
         let began = self.client.now();
         self.catch_up(&range).await?;
         let run = self.streams.lock().advance(&range);
-        let data = self.persevere(offset, || self.read_range(range.clone(), run)).await?;
+        let arrivals = Arrivals::new();
+        let attempt = || self.read_range(range.clone(), run, &arrivals);
+        let data = self.persevere(offset, &arrivals, attempt).await?;
         self.client.meter.note_read(self.client.now() - began, data.len);
         Ok(data)
     }
 
-    /// Tries a read at `offset` for as long as that could help.
-    pub(super) async fn persevere<T, F>(&self, offset: u64, attempt: impl Fn() -> F) -> Result<T>
+    /// Tries a read at `offset` for as long as that could help. The timeout runs from the last try
+    /// that brought it nearer its end.
+    pub(super) async fn persevere<T, F>(
+        &self,
+        offset: u64,
+        arrivals: &Arrivals<impl Sized>,
+        attempt: impl Fn() -> F,
+    ) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
         let (mut retry, mut failures) = (self.client.cluster.retry(), BTreeMap::new());
+        let mut missing = None;
         loop {
             let (error, shard) = match attempt().await {
                 Err(error @ Error::NotRead { shard, .. }) => (error, shard),
@@ -120,6 +129,10 @@ impl File {
                 }
                 result => return result,
             };
+            let fewest = arrivals.fewest_missing();
+            if missing.replace(fewest).is_some_and(|before| fewest < before) {
+                retry = self.client.cluster.retry();
+            }
             // The stripe may have drained, or have been replaced and freed, or its shards may have moved.
             self.inode.state.lock().map.forget_pages();
             self.load_page(offset).await?;
@@ -203,10 +216,14 @@ impl File {
         Ok((pieces, at))
     }
 
-    async fn read_range(&self, range: Range<u64>, run: Option<Run>) -> Result<Data> {
+    async fn read_range(
+        &self,
+        range: Range<u64>,
+        run: Option<Run>,
+        arrivals: &Arrivals<Segment>,
+    ) -> Result<Data> {
         let (pieces, end) = self.plan(range.clone(), run).await?;
-        let reads = stream::iter(pieces).map(|piece| self.read_piece(range.start, piece));
-        let segments = reads.buffered(PARALLEL_PIECES).try_collect().await?;
+        let segments = arrivals.gather(pieces, |piece| self.read_piece(range.start, piece)).await?;
         Ok(Data { len: distance(range.start, end), segments })
     }
 

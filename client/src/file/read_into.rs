@@ -1,17 +1,15 @@
 //! Reads that land in the caller's memory, with no buffer of ours on the way unless the local tier
 //! has a part in them.
 
-use std::cell::Cell;
-use std::future::ready;
 use std::ops::Range;
 
-use futures::{StreamExt, stream};
 use sluicefs_fabric::Buffer;
 
 use super::File;
+use super::arrivals::Arrivals;
 use super::fetch::Fetched;
 use super::map::Piece;
-use super::read::{PARALLEL_PIECES, distance};
+use super::read::distance;
 use crate::error::{Error, Result};
 use crate::filesystem::Client;
 use crate::stripe::Span;
@@ -73,8 +71,9 @@ impl File {
             let (start, wanted) = (offset + done as u64, WINDOW_BYTES.min(length - done));
             let range = start..start.saturating_add(wanted as u64);
             self.catch_up(&range).await?;
-            let count =
-                self.persevere(start, || self.fill_window(offset, range.clone(), to)).await?;
+            let arrivals = Arrivals::new();
+            let attempt = || self.fill_window(offset, range.clone(), to, &arrivals);
+            let count = self.persevere(start, &arrivals, attempt).await?;
             done += count;
             if count < wanted {
                 break;
@@ -88,6 +87,7 @@ impl File {
         origin: u64,
         range: Range<u64>,
         to: &impl Destination,
+        arrivals: &Arrivals<()>,
     ) -> Result<usize> {
         let (pieces, end) = self.plan(range.clone(), None).await?;
         let stored =
@@ -99,21 +99,13 @@ impl File {
             }
             at = next.end;
         }
-        // After a failure, the gets under way must end before another try lends the same bytes.
-        let (failed, client) = (Cell::new(false), &*self.client);
-        let fills = pieces.iter().take_while(|_| !failed.get()).map(
-            |&Piece { file_offset, span, .. }| async move {
-                let here = client.fetch_here(span).await?;
-                to.fill(distance(origin, file_offset), Source { client, span, here: here.as_ref() })
-                    .await
-            },
-        );
-        let results = stream::iter(fills).buffer_unordered(PARALLEL_PIECES);
-        let first_failure = |outcome: Result<()>, result: Result<()>| {
-            failed.set(failed.get() || result.is_err());
-            ready(outcome.and(result))
+        let client = &*self.client;
+        let fill = |Piece { file_offset, span, .. }| async move {
+            let here = client.fetch_here(span).await?;
+            to.fill(distance(origin, file_offset), Source { client, span, here: here.as_ref() })
+                .await
         };
-        results.fold(Ok(()), first_failure).await?;
+        arrivals.gather(pieces, fill).await?;
         Ok(distance(range.start, end))
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::join;
-use sluicefs_client::Position;
+use sluicefs_client::{Position, Result};
 use sluicefs_proto::id::GroupId;
 use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::request::Ask;
@@ -11,7 +11,7 @@ use sluicefs_proto::message::{ChangeDuty, Done, Protection};
 
 use super::{UPKEEP, has_operation, play, play_with};
 use crate::checks::{pattern, read_all};
-use crate::world::{Event, FILESYSTEM_GROUP, Machine, Settings, World, id_of};
+use crate::world::{Event, FILESYSTEM_GROUP, Machine, Settings, Weather, World, id_of};
 
 const REPAIR_AFTER: Duration = Duration::from_secs(4);
 /// The most that a job is held up by a node that has gone silent.
@@ -217,5 +217,29 @@ fn a_client_that_is_cut_off_from_the_leader_alone_goes_through_a_follower() {
         join!(world.cut(&directions, Duration::from_secs(70)), work);
         assert_eq!(reader.load("59").await.unwrap(), b"bytes");
         assert!(!writer.has_lost_its_session().await);
+    });
+}
+
+#[test]
+fn a_read_of_many_pieces_with_one_copy_each_gets_through_a_lossy_link() {
+    const PIECES: u64 = 300;
+    let one_copy = |settings| Settings { protection: Protection::copies(1), ..settings };
+    play_with(one_copy, |world, [writer, reader]| async move {
+        let id = writer.save("file", b"").await.unwrap();
+        let file = writer.open(id).await.unwrap();
+        let scatter = |_| async move {
+            for piece in 0..PIECES {
+                file.write(Position::At(piece * 4), b"ab").await?;
+            }
+            file.close().await
+        };
+        writer.run(scatter).await.unwrap();
+        let file = reader.open(id).await.unwrap();
+        world.network.lock().weather = Weather { loss: 30, ..Weather::FAIR };
+        let read = reader.run(|_| async move { Ok(file.read(0, 1 << 20).await?.bytes().to_vec()) });
+        let bytes: Result<Vec<u8>> = read.await;
+        world.network.lock().weather = Weather::FAIR;
+        let written = (0..PIECES).map(|_| &b"ab"[..]).collect::<Vec<_>>().join(&[0, 0][..]);
+        assert_eq!(bytes, Ok(written));
     });
 }
