@@ -1,8 +1,8 @@
 //! The flags that say how to reach a bucket, and how to lock what goes into it.
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
+use sluicefs_admin::policies::Place;
 use sluicefs_proto::message::{Retention, Store};
-use sluicefs_sync::s3;
 
 #[derive(clap::Args, Clone, Default, PartialEq)]
 #[command(next_help_heading = "S3")]
@@ -27,20 +27,17 @@ pub struct StoreFlags {
 impl StoreFlags {
     pub fn store(&self, url: &str) -> Result<Store> {
         // Were clap to check it, its complaint would repeat a password.
-        let endpoint_url = self
-            .endpoint_url
-            .as_deref()
-            .map(s3::check_endpoint)
-            .transpose()
-            .map_err(|why| anyhow!(why))?;
-        Ok(Store {
-            endpoint_url: endpoint_url.unwrap_or_default(),
-            region: self.region.clone().unwrap_or_default(),
-            profile: self.profile.clone().unwrap_or_default(),
-            asks_instance: self.instance_credentials,
-            is_public: self.no_sign_request,
-            ..s3::parse_url(url).map_err(|why| anyhow!(why))?
-        })
+        let Self { endpoint_url, region, profile, instance_credentials, no_sign_request } =
+            self.clone();
+        Ok(Place {
+            url: url.into(),
+            endpoint_url,
+            region,
+            profile,
+            instance_credentials,
+            no_sign_request,
+        }
+        .store()?)
     }
 }
 

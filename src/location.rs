@@ -104,9 +104,12 @@ impl<'a> Remotes<'a> {
             Some(cluster) => cluster,
             None => self.cluster.insert(block_on(self.config.client()?.connect())?),
         };
-        let caller = sluicefs_client::this_process();
         let opening = Filesystem::open_on(cluster, name, self.manner, self.local.clone());
-        let remote = Arc::new(Remote { filesystem: block_on(opening)?, caller });
+        let filesystem = block_on(opening)?;
+        let remote = Arc::new(Remote {
+            caller: filesystem.acting(&sluicefs_client::this_process()),
+            filesystem,
+        });
         self.open.push((name.into(), remote.clone()));
         Ok(remote)
     }
@@ -119,7 +122,15 @@ impl<'a> Remotes<'a> {
         };
         let config = ClientConfig::load(&identity.find_config()?)?;
         match &self.mounted {
-            Some(first) => ensure!(first.ca == config.ca, "{location} is in another cluster"),
+            Some(first) => {
+                ensure!(first.ca == config.ca, "{location} is in another cluster");
+                let root =
+                    |config: &ClientConfig| sluicefs_proto::token::directory_of(&config.token);
+                ensure!(
+                    root(first) == root(&config),
+                    "{location} is mounted with a token for another folder"
+                );
+            }
             None => self.cluster = Some(block_on(config.connect())?),
         }
         self.mounted = Some(config);

@@ -9,21 +9,23 @@ mod process;
 mod text;
 mod transfer;
 
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::error::ErrorKind;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    backup, bench, cache, cat, clone, cp, dev, device, doctor, drain, fs, fsck, gpu_check, layout,
-    ls, mount, node, policy, scratch, snapshot, stage, status, sync, target, top, unstage, volume,
+    audit, backup, bench, cache, cat, clone, cp, csi, dev, device, doctor, drain, fs, fsck,
+    gpu_check, layout, ls, manual, mount, node, policy, quota, scratch, setup, snapshot, stage,
+    status, sync, target, token, top, unstage, upgrade, usage, volume,
 };
 
 const USAGE_STATUS: u8 = 2;
 
 /// A parallel file system that keeps GPUs fed.
 #[derive(Parser)]
-#[command(version, after_help = "To try it, run `sluicefs dev`.")]
+#[command(name = "sluicefs", version, after_help = "To try it, run `sluicefs dev`.")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -35,15 +37,34 @@ struct Cli {
 enum Command {
     /// Run a whole cluster on this machine, and mount it
     Dev(dev::Args),
+    /// Check this machine, and make it the first node of a new cluster
+    Init(setup::Init),
+    /// Write the file with which another machine can join
+    Invite(setup::Invite),
+    /// Check this machine, and make it a node of a running cluster
+    Join(setup::Join),
     /// Run a storage node; add, drain, remove or recover one
     Node(node::Args),
     /// Mount a filesystem
     Mount(mount::Args),
     /// Show the nodes, the filesystems and their health
     Status(status::Args),
-    /// Create and list filesystems
+    /// Create, list, resize and delete filesystems
     #[command(subcommand)]
     Fs(fs::Command),
+    /// Create, list, change and revoke tokens
+    #[command(subcommand)]
+    Token(token::Command),
+    /// Limit a folder or a user
+    #[command(subcommand)]
+    Quota(quota::Command),
+    /// Show who is using a filesystem's space, with no walk
+    Usage(usage::Args),
+    /// Show who has changed what
+    Audit(audit::Args),
+    /// Follow and finalize a rolling upgrade
+    #[command(subcommand)]
+    Upgrade(upgrade::Command),
     /// Check a filesystem while it is in use, and name each damaged file
     Fsck(fsck::Args),
     /// Pull a folder or a file into this host's cache, and pin it there
@@ -60,7 +81,7 @@ enum Command {
     Scratch(scratch::Command),
     /// Say whether a folder on any file system can keep a training job fed, and if not, why
     Doctor(doctor::Args),
-    /// Show a mount's throughput, latency and cache hits as they happen
+    /// Show a mount's throughput, latency and cache hits as they happen, or the busiest clients
     Top(top::Args),
     /// Create, list and delete block volumes
     #[command(subcommand)]
@@ -96,6 +117,12 @@ enum Command {
     Cat(cat::Args),
     /// Show where a file's bytes are: its extents, and the devices that hold them
     Layout(layout::Args),
+    /// Serve Kubernetes as its CSI driver
+    Csi(csi::Args),
+    /// Print a shell's script for completing commands
+    Completions(manual::Completions),
+    /// Print the manual page
+    Man(manual::Man),
 }
 
 /// A failure that has had its line already.
@@ -104,6 +131,12 @@ enum Command {
 struct Reported;
 
 fn main() -> ExitCode {
+    if std::env::args_os()
+        .next()
+        .is_some_and(|name| Path::new(&name).ends_with(mount::helper::NAME))
+    {
+        return mount::helper::run().map_or_else(|error| fail(&error), |()| ExitCode::SUCCESS);
+    }
     let Cli { command, config } = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => return refuse(&error),
@@ -111,6 +144,17 @@ fn main() -> ExitCode {
     process::abort_on_panic();
     let result = match command {
         Command::Dev(args) => return dev::run(&args).unwrap_or_else(|error| fail(&error)),
+        Command::Init(args) => setup::init(&args),
+        Command::Invite(args) => setup::invite(&args, &config),
+        Command::Join(args) => setup::join(&args),
+        Command::Token(command) => token::run(command, &config),
+        Command::Quota(command) => quota::run(command, &config),
+        Command::Usage(args) => usage::run(&args, &config),
+        Command::Audit(args) => audit::run(&args, &config),
+        Command::Upgrade(command) => upgrade::run(&command, &config),
+        Command::Csi(args) => csi::run(args, &config),
+        Command::Completions(args) => manual::completions(&args, Cli::command()),
+        Command::Man(args) => manual::man(&args, Cli::command()),
         Command::Node(args) => node::run(&args, &config),
         Command::Mount(args) => mount::run(args, &config),
         Command::Status(args) => status::run(&args, &config),
@@ -122,7 +166,7 @@ fn main() -> ExitCode {
         Command::Drain(args) => drain::run(&args),
         Command::Scratch(command) => scratch::run(&command, &config),
         Command::Doctor(args) => doctor::run(&args),
-        Command::Top(args) => top::run(&args),
+        Command::Top(args) => top::run(&args, &config),
         Command::Volume(command) => volume::run(command, &config),
         Command::Target(args) => target::run(args),
         Command::Bench(command) => bench::run(&command, &config),

@@ -18,6 +18,7 @@ use tracing_subscriber::prelude::*;
 pub const STOP_SIGNALS: [i32; 3] = [SIGINT, SIGTERM, SIGHUP];
 
 const LOG_VARIABLE: &str = "SLUICEFS_LOG";
+const FORMAT_VARIABLE: &str = "SLUICEFS_LOG_FORMAT";
 /// A killed process holds its locks until the kernel has taken it down.
 const EXIT_WAIT: Duration = Duration::from_secs(2);
 const STOP_POLL_INTERVAL: Duration = Duration::from_millis(5);
@@ -63,6 +64,11 @@ pub fn start_logging() -> Result<()> {
         .with_writer(std::io::stderr)
         .with_ansi(std::io::stderr().is_terminal())
         .log_internal_errors(false);
+    let lines = match std::env::var(FORMAT_VARIABLE).unwrap_or_default().to_lowercase().as_str() {
+        "" | "text" => lines.boxed(),
+        "json" => lines.with_ansi(false).json().flatten_event(true).boxed(),
+        other => bail!("{FORMAT_VARIABLE} is {other:?}; use text or json"),
+    };
     tracing_subscriber::registry().with(lines).with(filter).init();
     Ok(())
 }

@@ -41,10 +41,6 @@ pub fn size(bytes: u64) -> String {
     ByteSize(bytes).display().iec().to_string()
 }
 
-pub fn unix_seconds(unix_ns: i64) -> u64 {
-    (unix_ns / 1_000_000_000).try_into().unwrap_or(0)
-}
-
 /// A Unix time, in UTC.
 pub fn moment(unix_seconds: u64) -> String {
     const YEAR_10000: u64 = 253_402_300_800;
@@ -86,6 +82,30 @@ pub fn columns(out: &mut impl Write, rows: &[Vec<String>]) -> io::Result<()> {
 
 pub fn print_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
     Ok(writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)?)
+}
+
+#[derive(clap::Args, Clone, Copy)]
+pub struct JsonFlag {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl JsonFlag {
+    /// As JSON, or else by `show`.
+    pub fn print<T: serde::Serialize>(
+        self,
+        record: &T,
+        show: impl FnOnce(&T) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        if self.json { print_json(record) } else { show(record) }
+    }
+}
+
+/// A table's cell, which is a dash if there is nothing to say.
+pub fn cell(text: Option<impl ToString>) -> String {
+    let text = text.map(|text| text.to_string()).filter(|text| !text.is_empty());
+    text.map_or_else(|| "-".into(), |text| printable(text.as_bytes()))
 }
 
 #[cfg(test)]

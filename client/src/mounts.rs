@@ -7,6 +7,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use sluicefs_proto::checksum::crc32c;
+use sluicefs_proto::token;
 
 use crate::config::{ClientConfig, VARIABLE};
 use crate::error::{Error, Result};
@@ -20,7 +21,7 @@ const VERSION: &[u8] = b"sluicefs 1";
 pub struct MountIdentity {
     /// The filesystem's name.
     pub filesystem: String,
-    /// Tells clusters apart, against mistakes only.
+    /// Tells clusters and roots apart, against mistakes only.
     cluster: String,
     /// As the daemon sees it.
     config: PathBuf,
@@ -40,7 +41,11 @@ pub struct Mounted {
 }
 
 fn cluster_of(config: &ClientConfig) -> String {
-    format!("{:08x}", crc32c(config.ca.split_whitespace().collect::<String>().as_bytes()))
+    let cluster = crc32c(config.ca.split_whitespace().collect::<String>().as_bytes());
+    // A path means another file to the holder of a token for a directory.
+    let root =
+        token::directory_of(&config.token).map(|root| format!("/{root}")).unwrap_or_default();
+    format!("{cluster:08x}{root}")
 }
 
 impl MountIdentity {
@@ -148,14 +153,27 @@ pub struct Entry {
     pub kind: String,
     /// Its own, and its file system's.
     pub options: Vec<String>,
+    /// For one of ours, the filesystem's name.
+    source: String,
     is_ours: bool,
-    is_read_only: bool,
+    /// Whether it, or its file system, is.
+    pub is_read_only: bool,
 }
 
 impl Entry {
     /// The one that a path with no links in it lies in.
     pub fn of(real: &Path) -> Option<Self> {
         Self::above(Self::all(), real)
+    }
+
+    /// The top one that is mounted on exactly that path.
+    pub fn at(real: &Path) -> Option<Self> {
+        Self::all().into_iter().rfind(|mount| mount.point == real)
+    }
+
+    /// Whether it is a mount of ours, of the filesystem of that name.
+    pub fn is_of(&self, filesystem: &str) -> bool {
+        self.is_ours && self.source == filesystem
     }
 
     fn all() -> Vec<Self> {
@@ -174,7 +192,7 @@ impl Entry {
         let (root, point) = (unescape(fields.next()?), unescape(fields.next()?));
         let own_options = fields.next()?;
         let mut filesystem = fields.skip_while(|&field| field != b"-").skip(1);
-        let (kind, options) = (filesystem.next()?, filesystem.nth(1)?);
+        let (kind, source, options) = (filesystem.next()?, filesystem.next()?, filesystem.next()?);
         let is_read_only = own_options.starts_with(b"ro") || options.starts_with(b"ro");
         let is_ours = kind.strip_prefix(b"fuse.") == Some(MountIdentity::SUBTYPE.as_bytes());
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
@@ -184,6 +202,7 @@ impl Entry {
             root,
             point,
             kind: text(kind),
+            source: text(source),
             options: options.map(text).collect(),
             is_ours,
             is_read_only,
@@ -215,6 +234,7 @@ mod tests {
             root: r"/a\b".into(),
             point: "/mnt/my data".into(),
             kind: "fuse.sluicefs".into(),
+            source: "d".into(),
             options: ["ro", "nodev", "rw"].map(String::from).into(),
             is_ours: true,
             is_read_only: true,

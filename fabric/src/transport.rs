@@ -1,7 +1,7 @@
 //! Choosing a transport, and a target's ports and queues on either.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -158,6 +158,15 @@ impl Listener {
 }
 
 impl Incoming {
+    /// The host's address. `None` if it has gone already.
+    pub fn peer(&self) -> Option<IpAddr> {
+        match &self.0 {
+            Waiting::Tcp(stream) => stream.peer_addr().ok().map(|address| address.ip()),
+            #[cfg(feature = "rdma")]
+            Waiting::Rdma(incoming) => incoming.peer(),
+        }
+    }
+
     /// Turns the host away, saying that the target is full where the transport can.
     pub fn refuse(self) {
         match self.0 {

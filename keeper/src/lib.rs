@@ -111,8 +111,10 @@ struct State {
 /// The cluster as it was last described.
 #[derive(Default)]
 struct Survey {
-    cluster: message::Cluster,
+    cluster: Arc<message::Cluster>,
     standings: Standings,
+    /// When it was asked for.
+    asked: Duration,
 }
 
 impl Keeper {
@@ -145,10 +147,18 @@ impl Keeper {
         );
     }
 
-    /// The nodes and the devices that the cluster has removed, as far as it has heard.
-    pub fn removed(&self) -> (Vec<u64>, Vec<u64>) {
-        let cluster = &self.survey().cluster;
-        (cluster.removed_nodes.clone(), cluster.removed_devices.clone())
+    /// The cluster as it last heard of it, and how long ago it asked. `None` until it has heard.
+    pub fn last_heard(&self) -> Option<(Arc<message::Cluster>, Duration)> {
+        let survey = Some(self.survey()).filter(|survey| survey.cluster.leader != 0)?;
+        Some((Arc::clone(&survey.cluster), self.clock().now().saturating_sub(survey.asked)))
+    }
+
+    /// Its node as it is now, with this keeper's work since it started.
+    pub fn report(&self) -> NodeReport {
+        let (report, state) = ((self.report)(), self.state.lock());
+        let NodeVitals { metadata_full, cpu_ns, uptime_ms, .. } = report.vitals.unwrap_or_default();
+        let vitals = Some(NodeVitals { metadata_full, cpu_ns, uptime_ms, ..state.vitals });
+        NodeReport { led: state.led.values().cloned().collect(), vitals, ..report }
     }
 
     fn clock(&self) -> &dyn Clock {

@@ -60,8 +60,11 @@ impl<'a> Shift<'a> {
     /// Makes the change, if there is one, and ends. After an error the change may have been made.
     pub async fn end(self, change: Option<Kind>) -> Result<()> {
         let kinds = change.into_iter().chain([Kind::CloseSession(CloseSession {})]);
-        let operation =
-            |kind| Operation { caller: Some(Caller::default()), kind: Some(kind), cancellation: 0 };
+        let operation = |kind| Operation {
+            caller: Some(Caller::default()),
+            kind: Some(kind),
+            ..Operation::default()
+        };
         let batch = Batch {
             session: self.session.id,
             operations: kinds.map(operation).collect(),

@@ -7,7 +7,7 @@ use std::collections::btree_map::Entry;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use sluicefs_client::{Caller, DeviceAddress, Error, Result, ShardOp, ShardOutput};
+use sluicefs_client::{DeviceAddress, Error, Result, ShardOp, ShardOutput};
 use sluicefs_proto::id::{DeviceId, FilesystemId};
 use sluicefs_proto::message::{DeviceLoad, Judge, NodeReport, Suspect, Verdicts, query};
 use sluicefs_proto::shard::{MAX_LIST_ENTRIES, ShardEntry, ShardId};
@@ -31,7 +31,7 @@ pub fn is_nearly_full(report: &NodeReport) -> bool {
 
 impl Keeper {
     pub(crate) async fn keep_sweeping(&self) {
-        let (mut due, mut rested) = (Duration::ZERO, Duration::ZERO);
+        let (mut due, mut rested, mut deleted) = (Duration::ZERO, Duration::ZERO, 0);
         loop {
             self.clock().sleep(SHORT_INTERVAL).await;
             let (report, began) = ((self.report)(), self.clock().now());
@@ -42,6 +42,11 @@ impl Keeper {
             };
             if !survey.cluster.needing_repair.is_empty() || report.loads.iter().any(is_missed) {
                 due = due.min(began + AFTER_MOVES);
+            }
+            let gone = (survey.cluster.last_filesystem as usize)
+                .saturating_sub(survey.cluster.filesystems.len());
+            if std::mem::replace(&mut deleted, gone) < gone {
+                due = began;
             }
             if began < rested || began < due && !is_nearly_full(&report) {
                 continue;
@@ -107,9 +112,12 @@ impl Keeper {
             slice: entry.id.slice.into(),
         };
         let judge = Judge { device: at.device.0, shards: entries.iter().map(suspect).collect() };
-        let group = entries[0].id.filesystem.into();
-        let verdicts: Verdicts =
-            self.cluster.query(group, &Caller::default(), query::Kind::Judge(judge)).await?;
+        let filesystem = entries[0].id.filesystem;
+        let verdicts = if self.survey().cluster.has_deleted(filesystem) {
+            Verdicts { garbage: vec![true; entries.len()] }
+        } else {
+            self.query(filesystem, query::Kind::Judge(judge)).await?
+        };
 
         let judged = entries.iter().zip(verdicts.garbage);
         let garbage: Vec<ShardEntry> =

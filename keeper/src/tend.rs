@@ -7,7 +7,7 @@ use std::time::Duration;
 use sluicefs_proto::id::{FilesystemId, GroupId};
 use sluicefs_proto::limits::{REPORT_INTERVAL, TICKET_TERM};
 use sluicefs_proto::message::request::Ask;
-use sluicefs_proto::message::{Done, Duties, NodeReport, NodeStatus, NodeVitals, Tend};
+use sluicefs_proto::message::{Done, Duties, NodeStatus, Tend};
 use sluicefs_proto::standing::Standings;
 use sluicefs_proto::ticket::Ticket;
 
@@ -21,13 +21,8 @@ impl Keeper {
     pub(crate) async fn keep_reporting(&self) {
         let (mut ticketed, mut complaint) = (self.clock().unix_time(), None);
         loop {
-            let report = {
-                let (report, state) = ((self.report)(), self.state.lock());
-                let NodeVitals { metadata_full, cpu_ns, .. } = report.vitals.unwrap_or_default();
-                let vitals = Some(NodeVitals { metadata_full, cpu_ns, ..state.vitals });
-                NodeReport { led: state.led.values().cloned().collect(), vitals, ..report }
-            };
-            let call = self.cluster.call::<Done>(GroupId::CLUSTER, Ask::NodeReport(report));
+            let call =
+                self.cluster.call::<Done>(GroupId::CLUSTER, Ask::NodeReport(self.report().into()));
             let failure = call.await.err().map(|error| error.to_string());
             if let Some(error) = failure.as_ref().filter(|_| failure != complaint) {
                 tracing::warn!("can't report to the cluster: {error}");
@@ -48,13 +43,18 @@ impl Keeper {
 
     pub(crate) async fn keep_surveying(&self) {
         loop {
-            let mut is_calm = false;
+            let (mut is_calm, asked) = (false, self.clock().now());
             if let Ok(cluster) = self.cluster.describe().await {
                 is_calm = cluster.needing_repair.is_empty()
                     && !cluster.filesystems.is_empty()
                     && cluster.nodes.iter().all(NodeStatus::is_up);
-                self.state.lock().survey =
-                    Arc::new(Survey { standings: Standings::new(&cluster.nodes), cluster });
+                let state = &mut *self.state.lock();
+                state.led.retain(|&id, _| !cluster.has_deleted(id));
+                state.stripes.retain(|&id, _| !cluster.has_deleted(id));
+                state.reported.retain(|&(id, ..)| !cluster.has_deleted(id));
+                state.postponed.retain(|&(id, ..)| !cluster.has_deleted(id));
+                let standings = Standings::new(&cluster.nodes);
+                state.survey = Arc::new(Survey { standings, cluster: cluster.into(), asked });
             }
             self.clock().sleep(if is_calm { IDLE * 2 } else { IDLE }).await;
         }
@@ -77,6 +77,7 @@ impl Keeper {
                 let tend = Ask::Tend(Tend {
                     index: survey.cluster.index,
                     nodes: survey.cluster.nodes.clone(),
+                    feature_level: survey.cluster.feature_level,
                 });
                 let answer =
                     environment.within(IDLE, environment.metadata.call(own, id.into(), tend)).await;

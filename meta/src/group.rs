@@ -4,19 +4,22 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sluicefs_proto::id::NodeId;
+use sluicefs_proto::id::{GroupId, InodeId, NodeId};
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{Code, Failure, Filesystem};
 use sluicefs_proto::ticket::TicketKey;
+use sluicefs_proto::token::Roster;
 use sluicefs_raft::{
     Apply, Log, LogWrite, Members, Refusal, Replica, ReplicaConfig, Result, Rows, StateFiles, TICK,
 };
 
+use crate::access::rooting::Root;
+use crate::access::{Sender, rights};
 use crate::addresses::Addresses;
 use crate::refusal::{Checked, settle};
 use crate::relay::{self, Received, Relays};
-use crate::service::{CHORE_INTERVAL, Plan, Sender, Service, View, decode_answer};
+use crate::service::{CHORE_INTERVAL, Plan, Service, View, decode_answer};
 use crate::{cluster, filesystem};
 
 /// A group's first voter stands at these ticks after it starts, if it knows no leader, so that a
@@ -75,6 +78,16 @@ pub enum Output {
     /// There is such a filesystem. Said once for each, after every start. Open its group now if the
     /// record names this node or the group has storage here, and otherwise at its first message.
     Filesystem(Filesystem),
+    /// These are the tokens now. Said after every start, and whenever they change.
+    Roster(Roster),
+    /// Said with each roster. Every other filesystem up to `last` has been deleted: stop its group,
+    /// and free its storage.
+    Survivors {
+        /// Their groups.
+        living: Vec<GroupId>,
+        /// The newest that has been made.
+        last: GroupId,
+    },
 }
 
 /// Where an answer goes.
@@ -86,12 +99,16 @@ enum Asker {
     Relay(NodeId, u64),
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct Origin {
     asker: Asker,
     sender: Sender,
     /// The tenure at which the request came.
     since: Duration,
+}
+
+fn root_of(sender: &Sender) -> Option<Root> {
+    sender.token().filter(|token| token.directory != 0).map(|token| Root(InodeId(token.directory)))
 }
 
 enum Waiting {
@@ -109,11 +126,12 @@ enum Held {
 
 /// One member of one group. Give it inputs, then call [`drive`](Self::drive). An error is fatal.
 pub struct Group {
+    id: GroupId,
     node: NodeId,
     replica: Replica,
     service: Box<dyn Service>,
     addresses: Addresses,
-    /// In the cluster group: finds new filesystems and nodes.
+    /// In the cluster group: follows the filesystems, nodes and tokens.
     watch: Option<cluster::Watch>,
     waiting: BTreeMap<u64, Waiting>,
     last_waiting: u64,
@@ -135,7 +153,7 @@ impl Group {
         log: Arc<dyn Log>,
         state: Box<dyn StateFiles>,
     ) -> Result<Self> {
-        let (node, relays) = (config.node, Relays::new(config.seed));
+        let (id, node, relays) = (config.group, config.node, Relays::new(config.seed));
         let written_off = config.written_off.clone();
         let (apply, start, watch, service): (Apply, _, _, Box<dyn Service>) = match role {
             Role::Cluster { start, repair_after } => {
@@ -163,6 +181,7 @@ impl Group {
             Start::Join => Replica::join(config, log, state, apply),
         }?;
         Ok(Self {
+            id,
             node,
             replica,
             service,
@@ -203,7 +222,7 @@ impl Group {
                 relay::unwrap(&request).unwrap_or(Ask::Relay(request)),
             );
         };
-        match self.relays.begin(token, (leader, self.ticks), sender, request) {
+        match self.relays.begin(token, (leader, self.ticks), &sender, request) {
             Some(message) => self.outputs.push(Output::Send { to: leader, message }),
             None => self.refuse(Asker::Host(token), Refusal::Busy),
         }
@@ -215,28 +234,38 @@ impl Group {
         now: Duration,
         asker: Asker,
         sender: Sender,
-        ask: Ask,
+        mut ask: Ask,
     ) -> Result<()> {
+        if let Some(Err(failure)) =
+            sender.token().map(|it| rights::check_request(it, self.id, &ask))
+        {
+            self.send_answer(asker, Answer::Failure(failure));
+            return Ok(());
+        }
         if !self.leads(now)? {
             self.refuse(asker, Refusal::NotLeader(self.replica.leader()));
             return Ok(());
         }
-        let origin = Origin { asker, sender, since: self.tenure };
-        self.plan(now, origin, |service, view| service.plan(view, sender, ask))
+        root_of(&sender).inspect(|root| root.read_request(&mut ask));
+        self.plan(now, Origin { asker, sender, since: self.tenure }, |service, view, sender| {
+            service.receive(view, sender, &mut ask)?;
+            service.plan(view, sender, ask)
+        })
     }
 
     fn plan(
         &mut self,
         now: Duration,
         origin: Origin,
-        planner: impl FnOnce(&mut dyn Service, &View) -> Checked<Plan>,
+        planner: impl FnOnce(&mut dyn Service, &View, &Sender) -> Checked<Plan>,
     ) -> Result<()> {
-        let overdue = self.is_overdue(origin);
-        let plan =
-            self.serve(now, |service, view| settle(planner(service, &View { overdue, ..*view })))?;
+        let (asker, overdue) = (origin.asker, self.is_overdue(&origin));
+        let plan = self.serve(now, |service, view| {
+            settle(planner(service, &View { overdue, ..*view }, &origin.sender))
+        })?;
         let accepted = match plan.unwrap_or_else(|failure| Plan::Answer(Answer::Failure(failure))) {
             Plan::Answer(answer) => {
-                self.send_answer(origin.asker, answer);
+                self.reply(&origin, answer);
                 Ok(())
             }
             Plan::Propose(command) => self
@@ -246,7 +275,7 @@ impl Group {
             Plan::Read(ask) => self.wait(Waiting::Read(origin, ask.into()), Replica::read),
             Plan::Hold(ask) => self.hold(origin, Held::Request(ask)),
         };
-        accepted.unwrap_or_else(|refusal| self.refuse(origin.asker, refusal));
+        accepted.unwrap_or_else(|refusal| self.refuse(asker, refusal));
         Ok(())
     }
 
@@ -257,20 +286,21 @@ impl Group {
         mut answer: Answer,
         fresh: bool,
     ) -> Result<()> {
+        let asker = origin.asker;
         if self.serve(now, |service, view| service.may_answer(view, &mut answer, fresh))? {
-            self.send_answer(origin.asker, answer);
+            self.reply(&origin, answer);
         } else if let Err(refusal) = self.hold(origin, Held::Answer(answer)) {
-            self.refuse(origin.asker, refusal);
+            self.refuse(asker, refusal);
         }
         Ok(())
     }
 
-    fn is_overdue(&self, origin: Origin) -> bool {
+    fn is_overdue(&self, origin: &Origin) -> bool {
         self.tenure >= origin.since + HOLD_FOR
     }
 
     fn hold(&mut self, origin: Origin, held: Held) -> std::result::Result<(), Refusal> {
-        if self.is_overdue(origin) || self.held.len() >= MAX_HELD {
+        if self.is_overdue(&origin) || self.held.len() >= MAX_HELD {
             return Err(Refusal::Busy);
         }
         self.held.push((origin, held));
@@ -281,7 +311,9 @@ impl Group {
         for (origin, held) in std::mem::take(&mut self.held) {
             match held {
                 Held::Request(ask) => {
-                    self.plan(now, origin, |service, view| service.plan(view, origin.sender, ask))?;
+                    self.plan(now, origin, |service, view, sender| {
+                        service.plan(view, sender, ask)
+                    })?;
                 }
                 Held::Answer(answer) => self.answer(now, origin, answer, false)?,
             }
@@ -362,8 +394,7 @@ impl Group {
         }
         if let Some(watch) = &mut self.watch {
             let index = self.replica.applied_index();
-            let found = self.replica.with_rows(|rows| watch.look(rows, index))?;
-            self.outputs.extend(found.into_iter().map(Output::Filesystem));
+            self.outputs.extend(self.replica.with_rows(|rows| watch.look(rows, index))?);
         }
         outputs.append(&mut self.outputs);
         Ok(())
@@ -388,7 +419,9 @@ impl Group {
             }
             Event::Readable { token: id } => {
                 if let Some(Waiting::Read(origin, ask)) = self.waiting.remove(&id) {
-                    self.plan(now, origin, |service, view| service.read(view, *ask))?;
+                    self.plan(now, origin, |service, view, sender| {
+                        service.read(view, sender, *ask)
+                    })?;
                 }
             }
             Event::Aborted { token: id } => {
@@ -479,6 +512,11 @@ impl Group {
             }
         };
         self.send_answer(asker, Answer::Failure(failure));
+    }
+
+    fn reply(&mut self, origin: &Origin, mut answer: Answer) {
+        root_of(&origin.sender).inspect(|root| root.write_answer(&mut answer));
+        self.send_answer(origin.asker, answer);
     }
 
     fn send_answer(&mut self, asker: Asker, answer: Answer) {

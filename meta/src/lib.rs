@@ -1,14 +1,17 @@
 //! The metadata of a cluster: what nodes and filesystems there are, and each filesystem's names,
 //! extents, stripes and sessions. It never sees file data.
 //!
-//! A request reaches [`Server`] over TLS and goes to the thread of its [`Group`]. There the group's
+//! A request reaches [`Server`] over TLS, passes its [`Gate`], and goes to the thread of its
+//! [`Group`]. There `access` holds it to what its token allows, and the group's
 //! service turns a change into a Raft entry, which the state machine (`cluster` or `filesystem`)
 //! applies on every member, or holds a query until a quorum confirms the leader and answers it from
 //! the applied rows.
 //!
 //! Only `server` has sockets, threads or a clock. Everything else runs unchanged in the simulator.
 
+mod access;
 mod addresses;
+mod audit_log;
 mod cluster;
 mod filesystem;
 mod group;
@@ -19,9 +22,11 @@ mod server;
 mod service;
 mod table;
 
+pub use access::Sender;
 pub use addresses::Addresses;
 pub use filesystem::audit::audit;
 pub use group::{Group, Output, Role, Start};
-pub use server::{Credentials, Folder, Server, ServerConfig, ServerError, admin_token};
-pub use service::Sender;
+pub use server::{
+    Credentials, Folder, Gate, Refused, Server, ServerConfig, ServerError, admin_token,
+};
 pub use sluicefs_raft::Error as StorageError;

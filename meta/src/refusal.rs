@@ -1,13 +1,8 @@
 //! The two ways for an operation to stop.
 
+use sluicefs_proto::limits::{FEATURE_LEVEL, SHARING_LEVEL};
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{Code, Failure};
-
-/// The highest feature level whose apply behaviour this version has.
-const FEATURE_LEVEL: u32 = 1;
-
-/// The level that new groups start at.
-pub const FIRST_FEATURE_LEVEL: u32 = FEATURE_LEVEL;
 
 #[derive(Debug)]
 pub enum Stop {
@@ -52,6 +47,17 @@ pub fn settle<T>(checked: Checked<T>) -> sluicefs_raft::Result<Result<T, Failure
 
 pub fn into_answer(checked: Checked<Answer>) -> sluicefs_raft::Result<Answer> {
     Ok(settle(checked)?.unwrap_or_else(Answer::Failure))
+}
+
+/// Refuses what a node of the version before could not apply, while one may yet be started.
+pub fn require_sharing_level(level: u32) -> Checked<()> {
+    let detail =
+        "that needs an upgrade which has not been finalized; see `sluicefs upgrade status`";
+    if level >= SHARING_LEVEL {
+        Ok(())
+    } else {
+        Err(Failure::new(Code::Unsupported, detail).into())
+    }
 }
 
 /// Applying entries of a level that we don't know would make this member differ from the others.

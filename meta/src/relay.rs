@@ -10,7 +10,7 @@ use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{Relayed, Request, Response};
 
-use crate::service::Sender;
+use crate::access::Sender;
 
 const RAFT: u8 = 0;
 const RELAYED: u8 = 1;
@@ -67,7 +67,7 @@ impl Relays {
         &mut self,
         token: u64,
         (leader, tick): (NodeId, u64),
-        sender: Sender,
+        sender: &Sender,
         request: Vec<u8>,
     ) -> Option<Vec<u8>> {
         (self.waiting.len() < MAX_RELAYS).then(|| {
@@ -75,7 +75,8 @@ impl Relays {
             self.waiting.insert(self.last_id, (token, leader, tick));
             encode(&Relayed {
                 id: self.last_id,
-                from_node: sender == Sender::Node,
+                from_node: *sender == Sender::Node,
+                permit: sender.permit().cloned().map(Box::new),
                 request,
                 response: None,
             })
@@ -88,7 +89,11 @@ impl Relays {
             Some((&RELAYED, message)) => Relayed::decode(message).unwrap_or_default(),
             _ => return Received::Nothing,
         };
-        let sender = if relayed.from_node { Sender::Node } else { Sender::Client };
+        let sender = match relayed.permit {
+            Some(permit) => Sender::Client(permit.into()),
+            None if relayed.from_node => Sender::Node,
+            None => Sender::administrator(),
+        };
         let received = match relayed.response.and_then(|response| response.answer) {
             Some(answer) => self
                 .waiting

@@ -9,16 +9,8 @@ use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{Code, Failure, Response};
 use sluicefs_raft::{Error, Members, Result, Rows, TICK};
 
+use crate::access::Sender;
 use crate::refusal::{Checked, Stop};
-
-/// Who sent a request, as its connection proved.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sender {
-    /// The holder of a token.
-    Client,
-    /// The holder of a node's certificate.
-    Node,
-}
 
 /// A leader's view at one moment.
 pub struct View<'a> {
@@ -37,6 +29,10 @@ pub struct View<'a> {
 }
 
 impl View<'_> {
+    pub fn unix_ns(&self) -> i64 {
+        self.now.as_nanos().try_into().unwrap_or(i64::MAX)
+    }
+
     pub fn voters(&self) -> Vec<u64> {
         self.members.voters.iter().map(|voter| voter.0).collect()
     }
@@ -57,9 +53,14 @@ pub trait Service: Send {
     /// Forgets what was learnt in an earlier term.
     fn begin_term(&mut self, term: u64);
 
-    fn plan(&mut self, view: &View, sender: Sender, ask: Ask) -> Checked<Plan>;
+    /// Sees each request once, before it is first planned.
+    fn receive(&mut self, _view: &View, _sender: &Sender, _ask: &mut Ask) -> Checked<()> {
+        Ok(())
+    }
 
-    fn read(&mut self, view: &View, ask: Ask) -> Checked<Plan>;
+    fn plan(&mut self, view: &View, sender: &Sender, ask: Ask) -> Checked<Plan>;
+
+    fn read(&mut self, view: &View, sender: &Sender, ask: Ask) -> Checked<Plan>;
 
     /// Whether what a command returned can be sent yet. It is `fresh` at the first asking.
     fn may_answer(&mut self, _view: &View, _answer: &mut Answer, _fresh: bool) -> Result<bool> {
@@ -82,13 +83,6 @@ pub const CHORE_INTERVAL: Duration = TICK.saturating_mul(10);
 
 pub fn wrong_group() -> Stop {
     Failure::new(Code::Unsupported, "this group takes no such request; is the node older?").into()
-}
-
-pub fn nodes_only(sender: Sender) -> Checked<()> {
-    match sender {
-        Sender::Node => Ok(()),
-        Sender::Client => Err(Failure::new(Code::NotPermitted, "only nodes may ask that").into()),
-    }
 }
 
 pub fn decode_command<C: Message + Default>(index: u64, command: &[u8]) -> Result<C> {

@@ -140,6 +140,11 @@ impl Server {
 }
 
 impl Tenure {
+    /// What it serves.
+    pub fn filesystem(&self) -> &Filesystem {
+        &self.filesystem
+    }
+
     /// Leaves further changes to the next server, and saves those that it has taken. The process
     /// must then end.
     pub fn hand_over(&self) {

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use rustix::thread::CpuSet;
+use sluicefs_proto::network::Networks;
 use sluicefs_proto::ticket::TicketKey;
 
 use crate::reactor::MIN_BUFFER_BYTES;
@@ -36,6 +37,8 @@ pub struct TargetConfig {
     pub traffic_class: Option<u8>,
     /// The key that tickets must be signed with.
     pub ticket_key: TicketKey,
+    /// Where hosts may connect from, until [`Target::admit`](crate::Target::admit) says otherwise.
+    pub networks: Networks,
     /// How many reactor threads.
     pub reactors: usize,
     /// The core of each reactor. Empty: they are not pinned.
@@ -56,6 +59,7 @@ impl TargetConfig {
         Self {
             listen,
             ticket_key,
+            networks: Networks::default(),
             reactors: 1,
             also_listen: Vec::new(),
             transport: TransportChoice::Auto,

@@ -40,6 +40,7 @@ mod target;
 mod volume;
 
 pub use config::{Poll, TargetConfig};
+pub use controller::Admission;
 pub use device::{FileIo, MemoryDevice};
 pub use drive::{Drive, FormatOptions, MIN_DEVICE_BYTES};
 pub use error::Error;

@@ -14,7 +14,7 @@ use sluicefs_proto::nvme::{NamespaceList, Port};
 use crate::controller::Catalog;
 use crate::reactor::{Attachment, Errands, Listener, Mailbox, Parts, Reactor};
 use crate::volume::Manager;
-use crate::{DeviceUsage, Drive, Error, TargetConfig, VolumeInfo};
+use crate::{Admission, DeviceUsage, Drive, Error, TargetConfig, VolumeInfo};
 
 /// A running target. Dropping it closes its connections, joins its threads and unlocks its drives.
 pub struct Target {
@@ -42,6 +42,7 @@ impl Target {
             reactors.collect::<Result<_, _>>().map_err(Error::Reactor)?;
         let catalog =
             Arc::new(Catalog::new(config.ticket_key.clone(), config.stall_timeout, ports));
+        catalog.gate.set(Admission { networks: config.networks.clone(), ..Admission::default() });
         for drive in drives {
             let holds = prepare(&catalog, config.reactors, drive)?;
             catalog.devices.reveal();
@@ -113,6 +114,12 @@ impl Target {
     /// node's ticket. That keeps room for repair and compaction.
     pub fn limit_clients(&self, device: DeviceId, bytes: u64) {
         self.catalog.devices.find(device).inspect(|(_, gauge)| gauge.limit_clients(bytes));
+    }
+
+    /// Replaces whom it lets in. Tickets follow that from their next command, and hosts outside
+    /// the networks are dropped within a tick.
+    pub fn admit(&self, admission: Admission) {
+        self.catalog.gate.set(admission);
     }
 
     /// The volumes that it serves, by name. Their sizes are rounded up to whole blocks.

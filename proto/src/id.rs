@@ -37,6 +37,10 @@ id! {
     SessionId(u64), "{}"
 }
 id! {
+    /// A token: the log index that made it, or zero for the one that derives from the cluster's secret.
+    TokenId(u64), "{}"
+}
+id! {
     /// An inode. Bits 52 to 62 are the tag of the snapshot that it is seen in, or zero.
     InodeId(u64), "{}"
 }

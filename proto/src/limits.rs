@@ -4,6 +4,10 @@ use std::time::Duration;
 
 /// The version of the control protocol.
 pub const PROTOCOL_VERSION: u32 = 1;
+/// The highest feature level whose behaviour this version has.
+pub const FEATURE_LEVEL: u32 = 2;
+/// The level that brings stored tokens, the audit log, changes of quotas and deletion of filesystems.
+pub const SHARING_LEVEL: u32 = 2;
 /// The longest hello, which is read before the sender is known.
 pub const MAX_HELLO_BYTES: usize = 4 << 10;
 /// The longest request. It must fit in one Raft entry.
@@ -39,7 +43,9 @@ pub const MAX_RESERVED_BYTES: u64 = 256 << 20;
 pub const SMALL_FILE_BYTES: u64 = 1 << 20;
 /// The most files that one pack records and removes.
 pub const MAX_PACK_FILES: usize = 2048;
-/// The most directories that those can be in.
+/// The most files that a client has made or removed under write leases, and has yet to record.
+pub const MAX_PENDING_FILES: usize = 3 * MAX_PACK_FILES;
+/// The most directories that one pack's files can be in.
 pub const MAX_PACK_DIRECTORIES: usize = 256;
 /// The longest stripe.
 pub const MAX_STRIPE_BYTES: u32 = 256 << 20;
@@ -67,6 +73,14 @@ pub const MAX_NAMED_SNAPSHOTS: u32 = 1000;
 pub const MAX_TRANSIENT_SNAPSHOTS: u32 = 500;
 /// The most policies of a filesystem.
 pub const MAX_POLICIES: usize = 64;
+/// The most filesystems of a cluster. Each costs its voters two threads and a cache.
+pub const MAX_FILESYSTEMS: usize = 256;
+/// The most tokens of a cluster.
+pub const MAX_TOKENS: u32 = 10_000;
+/// The most quotas of a filesystem's directories and users.
+pub const MAX_QUOTAS: u32 = 4096;
+/// The most users whose effort one client counts.
+pub const MAX_METERED_USERS: usize = 64;
 /// The cursor of a directory's first entry. Those below it stand for `.` and `..`.
 pub const FIRST_CURSOR: u64 = 3;
 

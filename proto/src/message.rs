@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 pub use generated::*;
 
-use crate::id::InodeId;
+use crate::id::{FilesystemId, InodeId};
 
 #[expect(missing_docs, reason = "generated from the schema")]
 mod generated {
@@ -64,6 +64,32 @@ impl Inode {
     /// The inode whose read lease covers its attributes: its directory, if that has its only name.
     pub fn cover(&self) -> u64 {
         if self.links == 1 && !self.is_directory() { self.parent } else { self.id }
+    }
+}
+
+impl Cluster {
+    /// Whether the filesystem was made, and is gone. Ids are never used again, so that is final.
+    pub fn has_deleted(&self, FilesystemId(id): FilesystemId) -> bool {
+        (1..=self.last_filesystem).contains(&id) && self.filesystems.iter().all(|it| it.id != id)
+    }
+}
+
+impl Account {
+    /// Whose it is, and its limits.
+    pub fn limits(&self) -> &Quota {
+        static NONE: LazyLock<Quota> = LazyLock::new(Quota::default);
+        self.quota.as_ref().unwrap_or_else(|| &NONE)
+    }
+}
+
+impl Effort {
+    /// Joins each of its counts with the other's.
+    pub fn each(self, other: Self, join: impl Fn(u64, u64) -> u64) -> Self {
+        Self {
+            read_bytes: join(self.read_bytes, other.read_bytes),
+            written_bytes: join(self.written_bytes, other.written_bytes),
+            operations: join(self.operations, other.operations),
+        }
     }
 }
 
@@ -258,7 +284,11 @@ answers!(
     Expiries(Expiries),
     Snapshots(Snapshots),
     Policies(Policies),
-    Receipts(Receipts)
+    Receipts(Receipts),
+    Tokens(Tokens),
+    AuditEntries(AuditEntries),
+    Accounts(Accounts),
+    Clients(Clients)
 );
 
 #[cfg(test)]

@@ -82,6 +82,9 @@ pub enum ShardError {
     /// No unexpired ticket on the connection allows the command.
     #[error("no valid ticket allows it")]
     Denied,
+    /// The ticket's token has had its share of the node's bandwidth for now.
+    #[error("the token is over its bandwidth limit")]
+    Throttled,
     /// The length or range is impossible, or lies outside the shard.
     #[error("the range or length is invalid")]
     Invalid,

@@ -9,10 +9,12 @@ use ring::hmac;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::id::{FilesystemId, SessionId, StripeId};
+use crate::id::{FilesystemId, SessionId, StripeId, TokenId};
 use crate::shard::ShardId;
 
-const VERSION: u16 = 1;
+/// The version says what kind of holder the body names.
+const SESSION_VERSION: u16 = 1;
+const TOKEN_VERSION: u16 = 2;
 const SIGNATURE_BYTES: usize = 32;
 
 /// The length of a signed ticket.
@@ -41,13 +43,22 @@ pub enum Action {
     Manage,
 }
 
+/// Whom a ticket was issued to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Holder {
+    /// A node, or a session of the first token. It works until it expires.
+    Session(SessionId),
+    /// A session of a stored token. It works only while, and as far as, that token does.
+    Token(TokenId),
+}
+
 /// The claims of a ticket.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ticket {
     /// The filesystem that it opens. Ignored for [`Rights::Node`].
     pub filesystem: FilesystemId,
-    /// The session that it was issued to.
-    pub session: SessionId,
+    /// Whom it was issued to.
+    pub holder: Holder,
     /// What it allows.
     pub rights: Rights,
     /// The stripes that [`Rights::Write`] may put.
@@ -76,7 +87,7 @@ struct Body {
     version: U16,
     rights: U16,
     filesystem: U32,
-    session: U64,
+    holder: U64,
     first_stripe: U64,
     end_stripe: U64,
     expires_unix_ms: U64,
@@ -87,7 +98,7 @@ impl Ticket {
     pub fn for_a_node(expires: Duration) -> Self {
         Self {
             filesystem: FilesystemId(0),
-            session: SessionId(0),
+            holder: Holder::Session(SessionId(0)),
             rights: Rights::Node,
             stripes: StripeId(0)..StripeId(0),
             expires_unix_ms: expires.as_millis().try_into().unwrap_or(u64::MAX),
@@ -120,9 +131,14 @@ impl SignedTicket {
         let rights = [Rights::Read, Rights::Write, Rights::Node]
             .into_iter()
             .find(|rights| *rights as u16 == body.rights.get())?;
-        (body.version.get() == VERSION).then(|| Ticket {
+        let holder = match body.version.get() {
+            SESSION_VERSION => Holder::Session(SessionId(body.holder.get())),
+            TOKEN_VERSION => Holder::Token(TokenId(body.holder.get())),
+            _ => return None,
+        };
+        Some(Ticket {
             filesystem: FilesystemId(body.filesystem.get()),
-            session: SessionId(body.session.get()),
+            holder,
             rights,
             stripes: StripeId(body.first_stripe.get())..StripeId(body.end_stripe.get()),
             expires_unix_ms: body.expires_unix_ms.get(),
@@ -139,11 +155,15 @@ impl TicketKey {
 
     /// Signs `ticket`.
     pub fn sign(&self, ticket: &Ticket) -> SignedTicket {
+        let (version, holder) = match ticket.holder {
+            Holder::Session(SessionId(id)) => (SESSION_VERSION, id),
+            Holder::Token(TokenId(id)) => (TOKEN_VERSION, id),
+        };
         let body = Body {
-            version: VERSION.into(),
+            version: version.into(),
             rights: (ticket.rights as u16).into(),
             filesystem: ticket.filesystem.0.into(),
-            session: ticket.session.0.into(),
+            holder: holder.into(),
             first_stripe: ticket.stripes.start.0.into(),
             end_stripe: ticket.stripes.end.0.into(),
             expires_unix_ms: ticket.expires_unix_ms.into(),
@@ -170,7 +190,7 @@ mod tests {
     fn ticket(rights: Rights) -> Ticket {
         Ticket {
             filesystem: FilesystemId(1),
-            session: SessionId(9),
+            holder: Holder::Token(TokenId(9)),
             rights,
             stripes: StripeId(10)..StripeId(20),
             expires_unix_ms: 1000,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures::executor::block_on;
-use serde::Serialize;
+use sluicefs_admin::policies::{BACKUP, Backup};
 use sluicefs_proto::message::policy::Rule;
 use sluicefs_proto::message::{BackupRule, Policy, Schedule, Store};
 use sluicefs_sync::backup::{self, BackupEnd};
@@ -16,11 +16,9 @@ use super::policy::parse_period;
 use crate::bucket::StoreFlags;
 use crate::config;
 use crate::location::{Location, Remote, Remotes};
-use crate::text::{moment, notice, print_json, printable, say, size, table, unix_seconds};
+use crate::text::{moment, notice, print_json, printable, say, size, table};
 use crate::transfer::{self, RateFlag, Terminal};
 
-/// The name of a filesystem's policy for backups.
-const POLICY: &str = "backup";
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(clap::Subcommand)]
@@ -55,6 +53,14 @@ pub enum Command {
         /// Print JSON
         #[arg(long)]
         json: bool,
+        #[command(flatten)]
+        place: Place,
+    },
+    /// Delete a backup other than the newest. What only it needs goes with the next backup
+    Delete {
+        /// Which backup
+        #[arg(long)]
+        id: String,
         #[command(flatten)]
         place: Place,
     },
@@ -97,19 +103,6 @@ pub struct Choice {
     place: Place,
 }
 
-/// `backup list --json`.
-#[derive(Serialize)]
-struct Row {
-    id: String,
-    filesystem: String,
-    /// In Unix seconds.
-    taken: u64,
-    bytes: u64,
-    files: u64,
-    /// What earlier backups lacked.
-    uploaded_bytes: u64,
-}
-
 impl Place {
     fn store(&self) -> Result<Store> {
         self.store.store(&self.url)
@@ -133,7 +126,7 @@ pub fn run(command: Command, config: &config::Flag) -> Result<()> {
             let (remote, bytes_per_second) =
                 (remotes.open(&filesystem)?, rate.bytes_per_second()?.map_or(0, u64::from));
             let policy = Policy {
-                name: POLICY.into(),
+                name: BACKUP.into(),
                 rule: Some(Rule::Backup(rule)),
                 bytes_per_second,
                 ..Policy::default()
@@ -154,6 +147,10 @@ pub fn run(command: Command, config: &config::Flag) -> Result<()> {
         }
         Command::Now { filesystem } => take_now(&*remotes.open(&filesystem)?),
         Command::List { json, place } => list(&place.store()?, json),
+        Command::Delete { id, place } => {
+            backup::delete(&place.store()?, &id)?;
+            say(format_args!("deleted {id}"))
+        }
         Command::Verify { choice } => verify(&choice),
         Command::Restore { choice, destination, shard, transfer } => {
             let options = Options {
@@ -171,7 +168,7 @@ pub fn run(command: Command, config: &config::Flag) -> Result<()> {
 }
 
 fn policy_of(remote: &Remote) -> Result<Policy> {
-    let is_it = |it: &Policy| it.name == POLICY && matches!(it.rule, Some(Rule::Backup(_)));
+    let is_it = |it: &Policy| it.name == BACKUP && matches!(it.rule, Some(Rule::Backup(_)));
     block_on(remote.filesystem.policies())?
         .into_iter()
         .find(is_it)
@@ -207,18 +204,10 @@ fn list(store: &Store, json: bool) -> Result<()> {
         else {
             continue;
         };
-        let (usage, taken) = (index.usage.unwrap_or_default(), unix_seconds(index.taken_ns));
-        rows.push(Row {
-            id,
-            filesystem: index.filesystem,
-            taken,
-            bytes: usage.bytes,
-            files: usage.files,
-            uploaded_bytes: index.uploaded_bytes,
-        });
+        rows.push(Backup::new(id, index));
     }
     let unreadable = count - rows.len();
-    let cells = |it: Row| {
+    let cells = |it: Backup| {
         [
             it.id,
             it.filesystem,

@@ -4,14 +4,16 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use serde::Serialize;
+use sluicefs_admin::duties::Part;
+use sluicefs_admin::status::DriveRow;
 use sluicefs_proto::id::DeviceId;
 use sluicefs_proto::message::{DriveHealth, DriveReport};
 use sluicefs_target::device::vfio::{self, Health, Listing, PciAddress, Report, State};
 
 use super::device_add;
-use super::duty::{self, Part};
+use super::duty;
 use crate::config;
-use crate::text::{print_json, printable, size, table};
+use crate::text::{cell, print_json, size, table};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -56,21 +58,6 @@ pub struct Drives {
     /// A PCI address such as 0000:5e:00.0, or a path such as /dev/nvme1n1
     #[arg(value_name = "DRIVE", required = true)]
     names: Vec<String>,
-}
-
-/// What a drive says about itself. What it has not said is null.
-#[derive(Serialize)]
-pub struct DriveRow {
-    pci_address: String,
-    serial: Option<String>,
-    model: Option<String>,
-    wear_percent: Option<u32>,
-    temperature_celsius: Option<i32>,
-    media_errors: Option<u64>,
-    warnings: Vec<String>,
-    /// Only a node knows this.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    resets: Option<u32>,
 }
 
 #[derive(Serialize)]
@@ -135,21 +122,6 @@ fn drive_health(health: Health) -> DriveHealth {
     }
 }
 
-impl From<DriveReport> for DriveRow {
-    fn from(DriveReport { pci_address, serial, model, health, resets }: DriveReport) -> Self {
-        Self {
-            pci_address,
-            serial: Some(serial).filter(|text| !text.is_empty()),
-            model: Some(model).filter(|text| !text.is_empty()),
-            wear_percent: health.as_ref().map(|health| health.wear_percent),
-            temperature_celsius: health.as_ref().and_then(|health| health.temperature_celsius),
-            media_errors: health.as_ref().map(|health| health.media_errors),
-            warnings: health.map(|health| health.warnings).unwrap_or_default(),
-            resets: Some(resets),
-        }
-    }
-}
-
 impl From<Listing> for ListRow {
     fn from(listing: Listing) -> Self {
         let Listing { address, driver, paths, state, identity, size_bytes, health } = listing;
@@ -164,23 +136,16 @@ impl From<Listing> for ListRow {
     }
 }
 
-fn cell(text: Option<impl ToString>) -> String {
-    let text = text.map(|text| text.to_string()).filter(|text| !text.is_empty());
-    text.map_or_else(|| "-".into(), |text| printable(text.as_bytes()))
-}
-
-impl DriveRow {
-    fn cells(&self) -> [String; 7] {
-        [
-            cell(Some(&self.pci_address)),
-            cell(self.serial.as_ref()),
-            cell(self.model.as_ref()),
-            cell(self.wear_percent.map(|wear| format!("{wear}%"))),
-            cell(self.temperature_celsius.map(|degrees| format!("{degrees} C"))),
-            cell(self.media_errors),
-            cell(Some(self.warnings.join(", "))),
-        ]
-    }
+fn drive_cells(drive: &DriveRow) -> [String; 7] {
+    [
+        cell(Some(&drive.pci_address)),
+        cell(drive.serial.as_ref()),
+        cell(drive.model.as_ref()),
+        cell(drive.wear_percent.map(|wear| format!("{wear}%"))),
+        cell(drive.temperature_celsius.map(|degrees| format!("{degrees} C"))),
+        cell(drive.media_errors),
+        cell(Some(drive.warnings.join(", "))),
+    ]
 }
 
 fn print(out: &mut impl Write, rows: &[ListRow]) -> io::Result<()> {
@@ -188,7 +153,7 @@ fn print(out: &mut impl Write, rows: &[ListRow]) -> io::Result<()> {
         return writeln!(out, "this machine has no NVMe drive on its PCI buses");
     }
     let cells = rows.iter().map(|row| {
-        let [address, serial, model, wear, heat, errors, warnings] = row.drive.cells();
+        let [address, serial, model, wear, heat, errors, warnings] = drive_cells(&row.drive);
         let (paths, size) = (cell(Some(row.paths.join(","))), cell(row.size_bytes.map(size)));
         let reason = row.reason.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
         let state = cell(Some(format!("{}{reason}", row.state)));
@@ -210,7 +175,7 @@ pub fn print_drives<'a>(
     drives: impl Iterator<Item = (u64, &'a str, &'a DriveRow)>,
 ) -> io::Result<()> {
     let cells = drives.map(|(node, device, drive)| {
-        let [address, serial, model, wear, heat, errors, warnings] = drive.cells();
+        let [address, serial, model, wear, heat, errors, warnings] = drive_cells(drive);
         let (node, resets) = (node.to_string(), cell(drive.resets));
         [node, device.into(), address, serial, model, wear, heat, errors, resets, warnings]
     });

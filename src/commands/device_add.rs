@@ -1,14 +1,15 @@
 //! `sluicefs device add`: formatting a drive for a node, which may be running.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use sluicefs_proto::id::DeviceId;
 use sluicefs_target::device::vfio::PciAddress;
 use sluicefs_target::{Drive, FormatOptions};
 use toml_edit::DocumentMut;
 
 use super::node::device_path;
-use crate::config::{self, Size};
+use crate::config::{self, NodeConfig, Size};
 use crate::text::say;
 
 #[derive(clap::Args)]
@@ -25,26 +26,33 @@ pub struct Args {
 
 pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     let config = config.node()?;
-    let path = if PciAddress::in_path(&args.path).is_some() {
-        args.path.clone()
+    let id = add(&config, &args.path, args.size, args.force)?;
+    say(format_args!("added device {id} to node {}", config.id))
+}
+
+pub fn absolute(device: &Path) -> std::io::Result<PathBuf> {
+    if PciAddress::in_path(device).is_some() {
+        Ok(device.into())
     } else {
-        std::path::absolute(&args.path)?
-    };
+        std::path::absolute(device)
+    }
+}
+
+pub fn add(config: &NodeConfig, path: &Path, size: Option<Size>, force: bool) -> Result<DeviceId> {
+    let path = absolute(path)?;
     let name = path.strip_prefix(config.path("".as_ref())).unwrap_or(&path);
     let name =
         name.to_str().context("the device's path is not UTF-8, which a config can't hold")?;
-    let mut document: DocumentMut = std::fs::read_to_string(&config.file)?.parse()?;
-    if !config.devices.iter().any(|listed| device_path(&config, listed) == path) {
+    let mut document: DocumentMut = config::read_text(&config.file)?.parse()?;
+    if !config.devices.iter().any(|listed| device_path(config, listed) == path) {
         document["devices"].as_array_mut().context("`devices` is not a list")?.push(name);
     }
 
-    let create_bytes = args.size.or(config.device_size).map(|size| size.0);
-    let id = Drive::format(
-        &path,
-        &FormatOptions { cluster: config.cluster.0, create_bytes, force: args.force },
-    )?
-    .id();
+    let create_bytes = size.or(config.device_size).map(|size| size.0);
+    let id =
+        Drive::format(&path, &FormatOptions { cluster: config.cluster.0, create_bytes, force })?
+            .id();
     // A running node looks at its devices again whenever this file is written.
     config::write_private(&config.file, &document.to_string())?;
-    say(format_args!("added device {id} to node {}", config.id))
+    Ok(id)
 }

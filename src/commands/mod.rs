@@ -1,11 +1,13 @@
 //! One module for each command.
 
+pub mod audit;
 pub mod backup;
 pub mod bench;
 pub mod cache;
 pub mod cat;
 pub mod clone;
 pub mod cp;
+pub mod csi;
 pub mod dev;
 pub mod device;
 mod device_add;
@@ -17,15 +19,21 @@ pub mod fsck;
 pub mod gpu_check;
 pub mod layout;
 pub mod ls;
+pub mod manual;
 pub mod mount;
 pub mod node;
 pub mod policy;
+pub mod quota;
 pub mod scratch;
+pub mod setup;
 pub mod snapshot;
 pub mod stage;
 pub mod status;
 pub mod sync;
 pub mod target;
+pub mod token;
 pub mod top;
 pub mod unstage;
+pub mod upgrade;
+pub mod usage;
 pub mod volume;

@@ -1,19 +1,17 @@
 //! `sluicefs policy`.
 
 use std::io;
-use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use futures::executor::block_on;
-use serde::Serialize;
+use sluicefs_admin::policies;
 use sluicefs_proto::message::policy::Rule;
-use sluicefs_proto::message::{ExportRule, Policy, Schedule, Store};
-use sluicefs_sync::s3;
+use sluicefs_proto::message::{ExportRule, Policy};
 
 use crate::bucket::{LockFlags, StoreFlags};
 use crate::config::{self, Interval};
 use crate::location::Remotes;
-use crate::text::{moment, print_json, printable, say, table, unix_seconds};
+use crate::text::{moment, print_json, printable, say, table};
 use crate::transfer::RateFlag;
 
 #[derive(clap::Subcommand)]
@@ -65,62 +63,14 @@ pub struct Export {
     lock: LockFlags,
 }
 
-/// `policy list --json`.
-#[derive(Serialize)]
-struct Row {
-    name: String,
-    kind: &'static str,
-    rule: String,
-    /// When the last run that succeeded began, in Unix seconds, and what it did.
-    succeeded: Option<u64>,
-    summary: String,
-    /// Of a later run.
-    fault: Option<String>,
-}
-
 /// In seconds.
 pub fn parse_period(text: &str) -> Result<u64, String> {
     let Interval(period) = text.parse()?;
     Some(period.as_secs()).filter(|&it| it > 0).ok_or_else(|| "give at least a second".into())
 }
 
-fn describe(policy: Policy) -> Row {
-    let often = |it: Schedule| {
-        format!(
-            "every {}, keep {}",
-            humantime::format_duration(Duration::from_secs(it.every_s)),
-            it.keep
-        )
-    };
-    let url = |store: Option<Store>| s3::url(&store.unwrap_or_default());
-    let (kind, rule) = match policy.rule {
-        Some(Rule::Snapshots(schedule)) => ("snapshots", often(schedule)),
-        Some(Rule::Backup(rule)) => (
-            "backup",
-            format!("to {} {}", url(rule.store), often(rule.schedule.unwrap_or_default())),
-        ),
-        Some(Rule::Export(rule)) if rule.marker.is_empty() => {
-            ("export", format!("{} to {}", rule.pattern, url(rule.store)))
-        }
-        Some(Rule::Export(rule)) => {
-            ("export", format!("{} with {} to {}", rule.pattern, rule.marker, url(rule.store)))
-        }
-        None => ("unknown", "a newer version has set it".into()),
-    };
-    let report = policy.report.unwrap_or_default();
-    let succeeded = Some(unix_seconds(report.succeeded_ns)).filter(|&it| it > 0);
-    Row {
-        name: policy.name,
-        kind,
-        rule,
-        succeeded,
-        summary: report.summary,
-        fault: Some(report.fault).filter(|it| !it.is_empty()),
-    }
-}
-
-fn print(rows: Vec<Row>) -> io::Result<()> {
-    let cells = |it: Row| {
+fn print(rows: Vec<policies::Policy>) -> io::Result<()> {
+    let cells = |it: policies::Policy| {
         let state = it.fault.map_or(it.summary, |fault| format!("FAILING: {fault}"));
         [it.name, it.kind.into(), it.rule, it.succeeded.map_or("never".into(), moment), state]
             .map(|it| printable(it.as_bytes()))
@@ -137,10 +87,7 @@ pub fn run(command: Command, config: &config::Flag) -> Result<()> {
     match command {
         Command::Export(args) => export(*args, &mut remotes),
         Command::List { filesystem, json } => {
-            let rows: Vec<Row> = block_on(remotes.open(&filesystem)?.filesystem.policies())?
-                .into_iter()
-                .map(describe)
-                .collect();
+            let rows = policies::list(&config.client()?.connect_briefly()?, &filesystem)?;
             if json { print_json(&rows) } else { Ok(print(rows)?) }
         }
         Command::Remove { filesystem, name } => {

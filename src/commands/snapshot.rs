@@ -6,20 +6,25 @@ use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Context, Result, ensure};
 use futures::executor::block_on;
-use serde::Serialize;
+use sluicefs_admin::snapshots::{self, Snapshot};
 use sluicefs_proto::message::policy::Rule;
 use sluicefs_proto::message::{Policy, Schedule, TakeSnapshot};
 use sluicefs_sync::Options;
 
 use super::policy::parse_period;
-use crate::location::{Location, Remote, Remotes};
-use crate::text::{moment, print_json, say, size, table, unix_seconds};
+use crate::location::{Location, Remotes};
+use crate::text::{JsonFlag, moment, print_json, say, size, table};
 use crate::{config, transfer};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Freeze a whole filesystem. It can then be read at .snapshots/NAME in its root
-    Create(Named),
+    Create {
+        #[command(flatten)]
+        snapshot: Named,
+        #[command(flatten)]
+        json: JsonFlag,
+    },
     /// List a filesystem's snapshots, oldest first
     List {
         /// The filesystem's name
@@ -71,31 +76,21 @@ pub struct Restore {
     transfer: transfer::Flags,
 }
 
-/// `snapshot list --json`.
-#[derive(Serialize)]
-struct Row {
-    name: String,
-    /// In Unix seconds.
-    taken: u64,
-    /// What the filesystem held then, most of which it may still share.
-    bytes: u64,
-    files: u64,
-    schedule: Option<String>,
-    /// It waits for a host to drain.
-    pending: bool,
-}
-
 pub fn run(command: Command, config: &config::Flag) -> Result<()> {
     let mut remotes = Remotes::new(config);
     match command {
-        Command::Create(Named { filesystem, name }) => {
+        Command::Create { snapshot: Named { filesystem, name }, json } => {
             ensure!(!name.is_empty(), "a snapshot needs a name");
             let (remote, take) =
                 (remotes.open(&filesystem)?, TakeSnapshot { name, policy: String::new() });
             let taken = block_on(remote.filesystem.take_snapshot(&remote.caller, take))?;
-            say(format_args!("created {filesystem}:/.snapshots/{}", taken.name))
+            json.print(&Snapshot::from(taken), |it| {
+                say(format_args!("created {filesystem}:/.snapshots/{}", it.name))
+            })
         }
-        Command::List { filesystem, json } => list(&*remotes.open(&filesystem)?, json),
+        Command::List { filesystem, json } => {
+            list(snapshots::list(&config.client()?.connect_briefly()?, &filesystem)?, json)
+        }
         Command::Delete(Named { filesystem, name }) => {
             let remote = remotes.open(&filesystem)?;
             let snapshot = block_on(remote.filesystem.snapshot(&name))?;
@@ -115,19 +110,11 @@ pub fn run(command: Command, config: &config::Flag) -> Result<()> {
     }
 }
 
-fn list(remote: &Remote, json: bool) -> Result<()> {
-    let rows = Vec::from_iter(block_on(remote.filesystem.snapshots())?.into_iter().map(|it| Row {
-        taken: unix_seconds(it.taken_ns),
-        bytes: it.usage.unwrap_or_default().bytes,
-        files: it.usage.unwrap_or_default().files,
-        pending: it.is_pending,
-        name: it.name,
-        schedule: Some(it.policy).filter(|it| !it.is_empty()),
-    }));
+fn list(rows: Vec<Snapshot>, json: bool) -> Result<()> {
     if json {
         return print_json(&rows);
     }
-    let cells = |it: Row| {
+    let cells = |it: Snapshot| {
         [
             it.name,
             moment(it.taken) + if it.pending { " (waits for a drain)" } else { "" },

@@ -167,7 +167,7 @@ fn check_changes(target: &Target, args: &Args) -> Result<Vec<VolumeInfo>> {
         if let Some(VolumeInfo { volume: old, .. }) =
             find(target, name)?.filter(|served| !doomed.contains(served))
         {
-            args.access.check_may_replace(&old)?;
+            args.access.request()?.check_may_replace(&old)?;
             ensure!(
                 old.blocks() == bytes.div_ceil(VOLUME_BLOCK_BYTES),
                 "volume {name} has {}, and can't change in size",

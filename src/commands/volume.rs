@@ -1,25 +1,13 @@
 //! `sluicefs volume`.
 
-use std::collections::BTreeSet;
-use std::io::{self, Write};
-use std::net::SocketAddr;
-use std::time::Duration;
+use std::io;
 
-use anyhow::{Context, Result, bail, ensure};
-use futures::executor::block_on;
-use serde::Serialize;
-use sluicefs_client::Cluster;
-use sluicefs_proto::id::DeviceId;
-use sluicefs_proto::message::change_volume::{Change, Site};
-use sluicefs_proto::message::{self, Code, NodeStatus, PlacedVolume, Presence, Volume};
-use sluicefs_proto::nvme::Port;
-use sluicefs_proto::volume::VOLUME_BLOCK_BYTES;
+use anyhow::{Context, Result, ensure};
+use sluicefs_admin::values::{Name, Positive};
+use sluicefs_admin::volumes::{self, NewVolume, VolumeRow};
 
-use super::status::describe_settled;
 use crate::config::{self, AccessFlags, Size};
-use crate::text::{print_json, size, table};
-
-const POLL_INTERVAL: Duration = Duration::from_millis(100);
+use crate::text::{print_json, say, size, table};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -44,6 +32,9 @@ pub enum Command {
         name: String,
         #[command(flatten)]
         access: AccessFlags,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
     },
     /// List the volumes
     List {
@@ -55,171 +46,41 @@ pub enum Command {
     Delete { name: String },
 }
 
-#[derive(Serialize)]
-struct Row {
-    name: String,
-    nqn: String,
-    address: Option<String>,
-    port: Option<u16>,
-    /// Those served at that address. TCP, which any host has, is last.
-    transports: Vec<String>,
-    size_bytes: u64,
-    node: u64,
-    device: String,
-    state: String,
-    allowed_hosts: Vec<String>,
-    allows_any_host: bool,
-    has_secret: bool,
-}
-
 pub fn run(command: Command, config: &config::Flag) -> Result<()> {
     let cluster = config.client()?.connect_briefly()?;
     match command {
         Command::Create { name, size, node, access, json } => {
-            let access = Some(access.read()?);
-            let volume = Volume {
-                id: getrandom::u64()?,
-                name,
-                size_bytes: size.0,
-                access,
-                ..Volume::default()
-            };
-            let placed = create(&cluster, volume, node)?;
-            let row = row(&placed, &block_on(cluster.describe())?);
+            let (size_bytes, node) = (Positive(size.0), node.map(Positive));
+            let made = volumes::create(
+                &cluster,
+                NewVolume { name: Name(name), size_bytes, node, access: access.request()? },
+            )?;
+            ensure!(made.is_new, "a volume named {} exists; choose another name", made.record.name);
             if json {
-                return print_json(&row);
+                return print_json(&made.record);
             }
-            let Row { name, nqn, address, port, transports, node, has_secret, .. } = row;
+            let VolumeRow { name, nqn, address, port, transports, node, has_secret, .. } =
+                made.record;
             let transport = transports.last().map_or("tcp", String::as_str);
             let secret = if has_secret { " --dhchap-secret \"$(cat KEY_FILE)\"" } else { "" };
             let (address, port) = address.zip(port).context("its node has no address")?;
-            Ok(writeln!(
-                io::stdout(),
+            say(format_args!(
                 "created {name} on node {node}; on a host, run\n  nvme connect -t {transport} -a {address} -s {port} -n {nqn}{secret}"
-            )?)
+            ))
         }
-        Command::Update { name, access } => {
-            let old = block_on(cluster.volume(&name))?.spec();
-            access.check_may_replace(&old)?;
-            let volume = Volume { access: Some(access.read()?), ..old };
-            succeeded(change(&cluster, volume, Change::Update(true))?.as_ref())
+        Command::Update { name, access, json } => {
+            let updated = volumes::update(&cluster, &name, access.request()?)?;
+            if json { print_json(&updated) } else { Ok(()) }
         }
-        Command::Delete { name } => {
-            let Volume { id, name, .. } = block_on(cluster.volume(&name))?.spec();
-            let volume = Volume { id, name, ..Volume::default() };
-            succeeded(change(&cluster, volume, Change::Delete(true))?.as_ref())
-        }
+        Command::Delete { name } => Ok(volumes::delete(&cluster, &name)?),
         Command::List { json } => {
-            let described = describe_settled(&cluster)?;
-            let volumes = block_on(cluster.volumes())?;
-            let rows: Vec<Row> = volumes.iter().map(|placed| row(placed, &described)).collect();
+            let rows = volumes::list(&cluster)?;
             if json { print_json(&rows) } else { Ok(print(&rows)?) }
         }
     }
 }
 
-fn create(cluster: &Cluster, volume: Volume, node: Option<u64>) -> Result<PlacedVolume> {
-    volume.check().map_err(anyhow::Error::msg)?;
-    let site = roomiest(&describe_settled(cluster)?, node, volume.size_bytes)?;
-    let placed = change(cluster, volume.clone(), Change::Create(site))?;
-    if let Err(error) = succeeded(placed.as_ref()) {
-        change(cluster, volume, Change::Delete(true))?;
-        return Err(error);
-    }
-    placed.context("the volume was deleted while it was being made")
-}
-
-fn roomiest(described: &message::Cluster, only: Option<u64>, size_bytes: u64) -> Result<Site> {
-    let up = described.nodes.iter().filter(|status| status.presence() == Presence::Up);
-    let rooms = up.flat_map(|status| {
-        let devices =
-            status.node.iter().flat_map(|node| node.devices.iter().map(|it| (node.id, it)));
-        devices.zip(&status.loads).filter(|(_, load)| !load.failed).map(|((node, device), load)| {
-            (
-                device.capacity_bytes.saturating_sub(load.used_bytes),
-                Site { node, device: device.id },
-            )
-        })
-    });
-    let allowed = rooms.filter(|(_, site)| only.is_none_or(|node| node == site.node));
-    let Some((free_bytes, site)) = allowed.max_by_key(|(free_bytes, _)| *free_bytes) else {
-        let place = only.map_or("the cluster".into(), |node| format!("node {node}"));
-        bail!("{place} has no device that is up; see `sluicefs status`");
-    };
-    ensure!(
-        size_bytes <= free_bytes,
-        "no device has {} free, only {}; choose a smaller --size",
-        size(size_bytes),
-        size(free_bytes)
-    );
-    Ok(site)
-}
-
-/// Waits until the volume's node has dealt with the change. `None` if the volume is then gone.
-fn change(cluster: &Cluster, volume: Volume, change: Change) -> Result<Option<PlacedVolume>> {
-    let (name, id) = (volume.name.clone(), volume.id);
-    let mut latest = block_on(cluster.change_volume(volume, change))?;
-    while let Some(placed) = latest.take_if(|placed| !placed.is_settled()) {
-        let described = block_on(cluster.describe())?;
-        ensure!(
-            status_of(&placed, &described).is_some_and(|it| it.presence() != Presence::Down),
-            "node {} is down; the change to {name} will be made when it is back",
-            placed.node
-        );
-        std::thread::sleep(POLL_INTERVAL);
-        latest = match block_on(cluster.volume(&name)) {
-            Err(error) if error.code() == Some(Code::NotFound) => None,
-            found => Some(found?).filter(|placed| placed.spec().id == id),
-        };
-    }
-    Ok(latest)
-}
-
-fn succeeded(placed: Option<&PlacedVolume>) -> Result<()> {
-    match placed.filter(|placed| !placed.failure.is_empty()) {
-        Some(PlacedVolume { node, failure, .. }) => bail!("node {node}: {failure}"),
-        None => Ok(()),
-    }
-}
-
-fn status_of<'a>(placed: &PlacedVolume, described: &'a message::Cluster) -> Option<&'a NodeStatus> {
-    described.nodes.iter().find(|it| it.node.as_ref().is_some_and(|node| node.id == placed.node))
-}
-
-fn row(placed: &PlacedVolume, described: &message::Cluster) -> Row {
-    let (volume, status) = (placed.spec(), status_of(placed, described));
-    let node = status.and_then(|status| status.node.as_ref());
-    let address = node.and_then(|node| node.fabric_address.parse::<SocketAddr>().ok());
-    let ports = node.iter().flat_map(|node| &node.ports).filter_map(|port| Port::parse(port));
-    let transports: BTreeSet<_> =
-        ports.filter(|port| Some(port.address) == address).map(|port| port.transport).collect();
-    let state = match status.map(NodeStatus::presence) {
-        Some(Presence::Down) | None => "node down".into(),
-        _ if placed.is_settled() && !placed.failure.is_empty() => {
-            format!("failed: {}", placed.failure)
-        }
-        _ if placed.deleting => "deleting".into(),
-        _ if placed.settled_revision == 0 => "creating".into(),
-        _ => "ready".into(),
-    };
-    let access = volume.access.clone().unwrap_or_default();
-    Row {
-        nqn: volume.nqn(),
-        size_bytes: volume.blocks() * VOLUME_BLOCK_BYTES,
-        name: volume.name,
-        address: address.map(|address| address.ip().to_string()),
-        port: address.map(|address| address.port()),
-        transports: transports.iter().map(ToString::to_string).collect(),
-        node: placed.node,
-        device: DeviceId(placed.device).to_string(),
-        state,
-        allows_any_host: access.any_host,
-        has_secret: access.host_secret.is_some(),
-        allowed_hosts: access.hosts,
-    }
-}
-
-fn print(rows: &[Row]) -> io::Result<()> {
+fn print(rows: &[VolumeRow]) -> io::Result<()> {
     let cells = rows.iter().map(|row| {
         let hosts =
             if row.allows_any_host { "any".into() } else { row.allowed_hosts.len().to_string() };

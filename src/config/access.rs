@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result};
-use sluicefs_proto::message::{Access, Volume};
+use sluicefs_admin::volumes::VolumeAccess;
+use sluicefs_proto::message::Access;
 use sluicefs_proto::nvme::chap::Secret;
 
 use super::read_text;
@@ -31,15 +32,15 @@ pub struct AccessFlags {
 }
 
 impl AccessFlags {
-    /// Forgetting a flag must not leave a volume unguarded.
-    pub fn check_may_replace(&self, old: &Volume) -> Result<()> {
-        let is_guarded = old.access.as_ref().is_some_and(|access| access.host_secret.is_some());
-        anyhow::ensure!(
-            !is_guarded || self.no_secret || self.host_secret.is_some(),
-            "volume {} has a secret; give --host-secret again, or --no-secret to remove it",
-            old.name
-        );
-        Ok(())
+    pub fn request(&self) -> Result<VolumeAccess> {
+        let Access { hosts, any_host, host_secret, controller_secret } = self.read()?;
+        Ok(VolumeAccess {
+            allowed_hosts: hosts,
+            allows_any_host: any_host,
+            host_secret,
+            controller_secret,
+            no_secret: self.no_secret,
+        })
     }
 
     pub fn read(&self) -> Result<Access> {

@@ -4,22 +4,25 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use sluicefs_client::{Access, Credential};
 use sluicefs_keeper::Settings;
 use sluicefs_meta::Credentials;
 use sluicefs_proto::id::NodeId;
+use sluicefs_proto::limits::FEATURE_LEVEL;
+use sluicefs_proto::network::Networks;
 use sluicefs_proto::ticket::TicketKey;
 use sluicefs_proto::tls::Identity;
 use sluicefs_proto::volume::check_label;
 use sluicefs_target::{Poll, TargetConfig};
 
-use super::{Address, ClusterId, Interval, Size, TransportMode, read_secret, read_text};
+use super::{Address, Authority, ClusterId, Interval, Size, TransportMode, read_secret, read_text};
 
 /// What the metadata disk keeps for recording deletes once it is full.
 const METADATA_RESERVE: Size = Size(128 << 20);
-pub const CREDENTIAL_FILES: [&str; 4] = ["ca.pem", "node.pem", "node.key", "cluster.secret"];
+const CA_KEY: &str = "ca.key";
+const CREDENTIAL_FILES: [&str; 4] = ["ca.pem", "node.pem", "node.key", "cluster.secret"];
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -30,6 +33,11 @@ pub struct NodeConfig {
     /// Its fabric addresses on other NICs.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub more_fabrics: Vec<Address>,
+    /// Where it serves the REST API and the console.
+    pub api: Option<Address>,
+    /// The networks that any port may be reached from. Empty: all.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allow: Vec<String>,
     pub transport: Option<TransportMode>,
     pub traffic_class: Option<u8>,
     pub rack: Option<String>,
@@ -40,6 +48,11 @@ pub struct NodeConfig {
     pub certificate: PathBuf,
     pub key: PathBuf,
     pub secret: PathBuf,
+    pub ca_key: Option<PathBuf>,
+    pub api_certificate: Option<PathBuf>,
+    pub api_key: Option<PathBuf>,
+    /// The highest that it offers.
+    pub feature_level: Option<u32>,
     pub pid_file: Option<PathBuf>,
     pub reactors: Option<usize>,
     pub cores: Option<Vec<usize>>,
@@ -78,6 +91,56 @@ impl From<PollMode> for Poll {
 }
 
 impl NodeConfig {
+    /// With no devices, and default settings. Its metadata and credentials are beside `file`.
+    pub fn new(
+        file: PathBuf,
+        cluster: ClusterId,
+        id: u64,
+        fabric: Address,
+        nodes: BTreeMap<u64, Address>,
+    ) -> Self {
+        let [ca, certificate, key, secret] = CREDENTIAL_FILES.map(PathBuf::from);
+        Self {
+            id,
+            cluster,
+            fabric,
+            more_fabrics: Vec::new(),
+            api: None,
+            allow: Vec::new(),
+            transport: None,
+            traffic_class: None,
+            rack: None,
+            metadata: "metadata".into(),
+            devices: Vec::new(),
+            device_size: None,
+            ca,
+            certificate,
+            key,
+            secret,
+            ca_key: None,
+            api_certificate: None,
+            api_key: None,
+            feature_level: None,
+            pid_file: None,
+            reactors: None,
+            cores: None,
+            poll: None,
+            buffer_memory: None,
+            max_connections: None,
+            metadata_cache: None,
+            metadata_reserve: None,
+            repair_after: None,
+            repair_rate: None,
+            scrub_interval: None,
+            scrub_rate: None,
+            compact_after: None,
+            collect_interval: None,
+            sweep_interval: None,
+            nodes,
+            file,
+        }
+    }
+
     pub fn load(path: &Path) -> Result<Self> {
         let mut config: Self = super::load(path)?;
         config.file = std::path::absolute(path)?;
@@ -93,12 +156,26 @@ impl NodeConfig {
             "[nodes] lacks this node; add `{id} = \"HOST:PORT\"`"
         );
         let mut seen = BTreeSet::new();
-        for Address(address) in self.nodes.values().chain(self.fabrics()) {
+        for Address(address) in self.nodes.values().chain(self.fabrics()).chain(&self.api) {
             ensure!(
                 seen.insert(address),
                 "{address} is given twice; each port needs its own address"
             );
         }
+        let networks = self.networks()?;
+        if let Some(outside) =
+            self.nodes.values().chain(self.fabrics()).find(|it| !networks.contains(it.0.ip()))
+        {
+            bail!("`allow` would shut out the node at {}; add its network", outside.0.ip());
+        }
+        ensure!(
+            self.api_certificate.is_some() == self.api_key.is_some(),
+            "give both `api_certificate` and `api_key`, or neither"
+        );
+        ensure!(
+            self.feature_level.is_none_or(|level| (1..=FEATURE_LEVEL).contains(&level)),
+            "`feature_level` is out of range; give 1 to {FEATURE_LEVEL}"
+        );
         ensure!(!self.devices.is_empty(), "`devices` is empty; name a block device or a file");
         for (name, rate) in [("repair_rate", self.repair_rate), ("scrub_rate", self.scrub_rate)] {
             ensure!(
@@ -115,6 +192,19 @@ impl NodeConfig {
             .try_for_each(|rack| check_label("rack", rack))
             .map_err(anyhow::Error::msg)?;
         Ok(())
+    }
+
+    pub fn networks(&self) -> Result<Networks> {
+        Networks::parse(&self.allow).map_err(|why| anyhow!("`allow`: {why}"))
+    }
+
+    /// Only loopback is spared TLS, since a browser would have to be taught the cluster's CA.
+    pub fn api_url(&self) -> Option<String> {
+        let is_plain =
+            |address: Address| address.0.ip().is_loopback() && self.api_certificate.is_none();
+        self.api.map(|address| {
+            format!("{}://{address}", if is_plain(address) { "http" } else { "https" })
+        })
     }
 
     pub fn fabrics(&self) -> impl Iterator<Item = &Address> {
@@ -149,7 +239,22 @@ impl NodeConfig {
     /// The same, with the names that credentials have in a node's own folder.
     pub fn with_own_credential_files(self) -> Self {
         let [ca, certificate, key, secret] = CREDENTIAL_FILES.map(PathBuf::from);
-        Self { ca, certificate, key, secret, ..self }
+        Self {
+            ca,
+            certificate,
+            key,
+            secret,
+            ca_key: None,
+            api_certificate: None,
+            api_key: None,
+            ..self
+        }
+    }
+
+    /// Makes this the node that can invite others.
+    pub fn keep(&mut self, authority: &Authority) -> Result<()> {
+        self.ca_key = Some(CA_KEY.into());
+        super::write_private(&self.path(CA_KEY.as_ref()), &authority.key())
     }
 
     /// Writes the credentials' files, and then this.
@@ -200,6 +305,7 @@ impl NodeConfig {
         let reactors = self.reactors.unwrap_or(cores.len().max(1));
         let defaults = TargetConfig::new(self.fabric.0, ticket_key).with_reactors(reactors);
         TargetConfig {
+            networks: self.networks().expect("the config has been checked"),
             also_listen: self.more_fabrics.iter().map(|address| address.0).collect(),
             transport: self.transport.map_or(defaults.transport, Into::into),
             traffic_class: self.traffic_class,

@@ -113,7 +113,11 @@ impl World {
 
     async fn join_spare(self: &Arc<Self>) {
         let node = self.settings.nodes;
-        let join = Join { node: id_of(node).0, control_address: address_of(node).to_string() };
+        let join = Join {
+            node: id_of(node).0,
+            control_address: address_of(node).to_string(),
+            is_exclusive: false,
+        };
         self.observer().call::<Done>(GroupId::CLUSTER, Ask::Join(join)).await.unwrap();
         *self.nodes[node].life.lock() = Life::Member;
         self.start_node(node);

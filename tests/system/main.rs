@@ -1,5 +1,6 @@
 //! The `sluicefs` binary, used as people use it: real nodes, real mounts and real signals.
 
+mod access;
 mod bad_input;
 mod bench;
 mod cache;
@@ -20,11 +21,14 @@ mod mounts;
 mod operations;
 mod ports;
 mod posix;
+mod quotas;
 mod rig;
+mod rogue;
 mod scratch;
 mod snapshots;
 mod sync;
 mod takeover;
+mod upgrades;
 mod users;
 mod volumes;
 mod write_back;

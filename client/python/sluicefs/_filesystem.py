@@ -23,6 +23,7 @@ Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 SCHEME = "sluicefs://"
 # How many files `read_many` has open at once.
 _GROUP_FILES = 4096
+_HOST_CONFIG = "/etc/sluicefs/client.toml"
 
 _connections: dict[tuple[str, str, float | None, int], "FileSystem"] = {}
 
@@ -32,10 +33,13 @@ def connect(
 ) -> "FileSystem":
     """Connects to a filesystem, or returns this process's connection to it.
 
-    `config` is a client.toml, by default the one in SLUICEFS_CONFIG. `timeout` replaces its
-    setting of how many seconds a call keeps trying while the cluster is down.
+    `config` is a client.toml, by default the one in SLUICEFS_CONFIG or else the host's own.
+    `timeout` replaces its setting of how many seconds a call keeps trying while the cluster is
+    down.
     """
     path = config or os.environ.get("SLUICEFS_CONFIG")
+    if not path and os.path.exists(_HOST_CONFIG):
+        path = _HOST_CONFIG
     if not path:
         raise ValueError("no cluster is named; pass `config`, or set SLUICEFS_CONFIG")
     path = os.path.abspath(os.path.expanduser(os.fsdecode(path)))

@@ -41,6 +41,7 @@ struct Landed {
     created: Vec<Inode>,
     removed: Vec<u64>,
     reserved_bytes: u64,
+    is_near_quota: bool,
 }
 
 enum Step {
@@ -84,7 +85,11 @@ impl Bulk {
         Step::Wait(due.map_or(pause, |due| due - now))
     }
 
-    fn landed(&self, client: &Client, Landed { created, removed, reserved_bytes }: Landed) {
+    fn landed(
+        &self,
+        client: &Client,
+        Landed { created, removed, reserved_bytes, is_near_quota }: Landed,
+    ) {
         for inode in &created {
             client.files.get(InodeId(inode.id)).inspect(|open| open.landed(inode));
         }
@@ -96,6 +101,9 @@ impl Bulk {
             state.settled += 1;
         }
         state.reserved_bytes = reserved_bytes;
+        if is_near_quota {
+            state.leave_all();
+        }
     }
 
     /// The files behind those that were lost must not land without them.
@@ -210,7 +218,12 @@ async fn land(client: &Client, session: &Arc<Session>, cargo: Cargo) -> Result<L
     stored.iter_mut().for_each(|(stored, _)| stored.reservation.committed = true);
     let index = outcome.changed.first().ok_or_else(|| malformed("directory"))?.version;
     created.iter_mut().for_each(|inode| (inode.version, inode.data_version) = (index, index));
-    Ok(Landed { created, removed, reserved_bytes: outcome.reserved_bytes.unwrap_or(0) })
+    Ok(Landed {
+        created,
+        removed,
+        reserved_bytes: outcome.reserved_bytes.unwrap_or(0),
+        is_near_quota: outcome.is_near_quota,
+    })
 }
 
 /// Runs for as long as the client does.

@@ -38,6 +38,8 @@ pub(super) enum Stage {
 pub(super) struct Lease {
     pub stage: Stage,
     pub used: Duration,
+    /// It was taken near a quota.
+    only_removes: bool,
     /// Its pending files.
     pub names: BTreeMap<Vec<u8>, u64>,
     /// When the last of them was made or removed.
@@ -64,6 +66,11 @@ impl Asking<'_> {
             if reserved_bytes.is_some() { Stage::Held } else { Stage::Refused },
         ) {
             state.reserved_bytes = reserved_bytes.unwrap_or(state.reserved_bytes);
+            let only_removes = outcome.as_ref().is_ok_and(|outcome| outcome.is_near_quota);
+            state
+                .leases
+                .entry(self.directory)
+                .and_modify(|lease| lease.only_removes = only_removes);
         }
     }
 }
@@ -89,9 +96,18 @@ impl State {
         now: Duration,
     ) -> Option<&mut Lease> {
         let is_allowed = self.is_of(session) && self.pace.is_bulk(work, now);
-        let lease = self.leases.get_mut(&directory)?;
+        let lease = self
+            .leases
+            .get_mut(&directory)
+            .filter(|it| !it.only_removes || work == Work::Removing)?;
         (is_allowed && lease.stage == Stage::Held && !lease.names.contains_key(name))
             .then_some(lease)
+    }
+
+    /// Has each lease go back once its files have landed.
+    pub(super) fn leave_all(&mut self) {
+        let held = self.leases.values_mut().filter(|lease| lease.stage == Stage::Held);
+        held.for_each(|lease| lease.stage = Stage::Leaving { lost: false });
     }
 
     /// Makes these the leases of `session`, unless an earlier one still has some.
@@ -131,7 +147,7 @@ impl Lease {
 }
 
 fn lease(stage: Stage, used: Duration) -> Lease {
-    Lease { stage, used, names: BTreeMap::new(), changed_ns: 0 }
+    Lease { stage, used, only_removes: false, names: BTreeMap::new(), changed_ns: 0 }
 }
 
 impl Bulk {
@@ -196,8 +212,7 @@ impl Bulk {
         {
             let mut state = self.state.lock();
             state.pace = Pace::default();
-            let held = state.leases.values_mut().filter(|lease| lease.stage == Stage::Held);
-            held.for_each(|lease| lease.stage = Stage::Leaving { lost: false });
+            state.leave_all();
         }
         self.work.notify(1);
         let flushed = self.flush().await;

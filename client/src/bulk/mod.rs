@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use event_listener::Event;
-use sluicefs_proto::limits::MAX_PACK_FILES;
+use sluicefs_proto::limits::MAX_PENDING_FILES;
 
 pub use self::landing::land_packs;
 use self::leases::Lease;
@@ -30,7 +30,6 @@ use crate::session::Session;
 
 /// The quota that a client sets aside, which bounds the bytes that are pending.
 const MAX_RESERVE_BYTES: u64 = 64 << 20;
-const MAX_PENDING_FILES: usize = 3 * MAX_PACK_FILES;
 
 pub struct Bulk {
     clock: Arc<dyn Clock>,

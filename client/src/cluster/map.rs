@@ -9,7 +9,7 @@ use sluicefs_fabric::transport::check_rdma;
 use sluicefs_fabric::{DeviceAddress, TransportChoice};
 use sluicefs_proto::id::{DeviceId, GroupId};
 use sluicefs_proto::message::request::Ask;
-use sluicefs_proto::message::{self, GetCluster};
+use sluicefs_proto::message::{self, GetCluster, Token};
 use sluicefs_proto::nvme::{Port, Transport};
 
 use super::Cluster;
@@ -28,6 +28,7 @@ pub struct Map {
     pub owners: BTreeMap<DeviceId, SocketAddr>,
     removed: Vec<u64>,
     rdma_ports: Vec<Port>,
+    token: Option<Token>,
 }
 
 impl Cluster {
@@ -59,6 +60,7 @@ impl Cluster {
         let voters = cluster.voters.iter().filter_map(|node| controls.get(node).copied());
         map.voters.insert(GroupId::CLUSTER, voters.collect());
         map.removed.clone_from(&cluster.removed_devices);
+        map.token = cluster.token.as_deref().cloned();
         map.controls = controls.into_values().collect();
         *self.0.map.lock() = Arc::new(map);
         Ok(cluster)
@@ -82,6 +84,11 @@ impl Cluster {
     pub fn locate(&self, device: DeviceId) -> Option<DeviceAddress> {
         let target = *self.0.map.lock().targets.get(&device)?;
         Some(DeviceAddress { target, device })
+    }
+
+    /// This client's token, as the cluster described it then. A node has none.
+    pub fn token(&self) -> Option<Token> {
+        self.0.map.lock().token.clone()
     }
 
     /// Whether the device had been removed for good by then.

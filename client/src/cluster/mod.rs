@@ -1,5 +1,6 @@
 //! A handle on a cluster, and the calls that need no session.
 
+mod delegation;
 mod leaders;
 mod map;
 
@@ -34,7 +35,7 @@ struct Shared {
     environment: Environment,
     options: Options,
     seeds: Vec<SocketAddr>,
-    leaders: Leaders,
+    leaders: Arc<Leaders>,
     map: Mutex<Arc<Map>>,
 }
 
@@ -57,7 +58,7 @@ impl Cluster {
     }
 
     /// A client on the same connections whose calls give up sooner.
-    pub(crate) fn with_timeout(&self, timeout: Duration) -> Self {
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
         let options =
             Options { timeout: timeout.min(self.options().timeout), ..self.options().clone() };
         let shorter = Self::new(self.environment().share(), self.0.seeds.clone(), options);
@@ -86,9 +87,15 @@ impl Cluster {
     /// Its record. A snapshot's name after it makes no difference.
     pub async fn describe_filesystem(&self, name: &str) -> Result<message::Filesystem> {
         let (name, _) = split_name(name);
-        let found =
-            self.describe().await?.filesystems.into_iter().find(|record| record.name == name);
-        let detail = || format!("there is no filesystem named {name:?}; see `sluicefs fs list`");
+        let message::Cluster { filesystems, token, .. } = self.describe().await?;
+        let found = filesystems.iter().find(|record| record.name == name).cloned();
+        let detail = || match filesystems
+            .first()
+            .filter(|_| token.is_some_and(|it| !it.is_administrators()))
+        {
+            Some(own) => format!("the token is for {}, not {name:?}; use another config", own.name),
+            None => format!("there is no filesystem named {name:?}; see `sluicefs fs list`"),
+        };
         Ok(found.ok_or_else(|| Failure::new(Code::NotFound, detail()))?)
     }
 

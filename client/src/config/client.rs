@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use sluicefs_fabric::TransportChoice;
 
-use super::{Address, Folders, Interval, Size, VARIABLE};
+use super::{Address, Folders, Interval, SYSTEM_CONFIG, Size, VARIABLE};
 use crate::cluster::Cluster;
 use crate::error::{Error, Result};
 use crate::options::{Access, Credential, Options, TierOptions};
@@ -83,10 +83,11 @@ impl ClientConfig {
         }
     }
 
-    /// The file that `SLUICEFS_CONFIG` names.
+    /// The file that `SLUICEFS_CONFIG` names, or else the system's.
     pub fn default_path() -> Result<PathBuf> {
         let path = std::env::var_os(VARIABLE).filter(|path| !path.is_empty());
-        path.map(PathBuf::from).ok_or_else(|| {
+        let system = || Some(PathBuf::from(SYSTEM_CONFIG)).filter(|path| path.exists());
+        path.map(PathBuf::from).or_else(system).ok_or_else(|| {
             Error::Setup(format!("no cluster is named; set {VARIABLE} to a client.toml"))
         })
     }

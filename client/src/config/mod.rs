@@ -15,6 +15,8 @@ use crate::error::{Error, Result};
 
 /// The environment variable that names a client's config.
 pub const VARIABLE: &str = "SLUICEFS_CONFIG";
+/// The config that is used where nothing names one, if it exists.
+pub const SYSTEM_CONFIG: &str = "/etc/sluicefs/client.toml";
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Reads a small text file in UTF-8 or, with a byte order mark, UTF-16.

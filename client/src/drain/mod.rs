@@ -149,7 +149,7 @@ impl Drain {
     pub fn drainer(&self) -> Drainer {
         let WriteBack { drainer, host, grace, .. } = &self.settings;
         let grace_s = grace.as_secs().try_into().unwrap_or(u32::MAX);
-        Drainer { id: *drainer, session: 0, host: host.clone(), grace_s }
+        Drainer { token: 0, id: *drainer, session: 0, host: host.clone(), grace_s }
     }
 
     /// Two groups that met in one number would only wait for each other.

@@ -36,6 +36,7 @@ pub use self::write::{Chunker, Outgoing, Position, Prepared, store_stripe};
 pub use self::write_memory::WriteMemory;
 use crate::error::{Error, Result, malformed};
 use crate::filesystem::Client;
+use crate::host::UserMeter;
 use crate::lock::Mutex;
 pub use crate::stripe::BLOCK_BYTES;
 
@@ -94,6 +95,7 @@ pub struct File {
     client: Arc<Client>,
     inode: Arc<OpenInode>,
     caller: Arc<Caller>,
+    meter: Arc<UserMeter>,
     options: OpenOptions,
     /// For a writer: how often the inode's writes had failed when it was opened.
     failures_before: u64,
@@ -133,6 +135,7 @@ impl File {
         options: OpenOptions,
         seen: Option<Sighting>,
     ) -> Result<Self> {
+        let caller = &client.acting(caller);
         let bit = |wanted, access| if wanted { access } else { 0 };
         let access = bit(options.read && !options.execute, mode::READ)
             | bit(options.write || options.truncate, mode::WRITE)
@@ -178,7 +181,7 @@ impl File {
         let (inode, asked) = (client.files.register(id)?, client.cluster.environment().clock.now());
         let found = client.get_inode(id).await?;
         inode.state.lock().map.confirm(&found, asked);
-        let file = Self::new(client, Arc::new(unnumbered(caller)), inode, options);
+        let file = Self::new(client, Arc::new(unnumbered(&client.acting(caller))), inode, options);
         client.note_unknown_turn(id);
         Ok(file)
     }
@@ -226,6 +229,7 @@ impl File {
         let stamp = |it: &Inode| (it.snapshot_epoch, it.data_version);
         let frozen = inode.id.tag().map(|_| stamp(inode.state.lock().map.inode()));
         Self {
+            meter: client.meter.user(caller.uid),
             client,
             inode,
             caller,

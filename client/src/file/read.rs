@@ -98,6 +98,7 @@ impl File {
         let attempt = || self.read_range(range.clone(), run, &arrivals);
         let data = self.persevere(offset, &arrivals, attempt).await?;
         self.client.meter.note_read(self.client.now() - began, data.len);
+        self.meter.note_read(data.len);
         Ok(data)
     }
 

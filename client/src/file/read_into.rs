@@ -74,6 +74,7 @@ impl File {
             let arrivals = Arrivals::new();
             let attempt = || self.fill_window(offset, range.clone(), to, &arrivals);
             let count = self.persevere(start, &arrivals, attempt).await?;
+            self.meter.note_read(count);
             done += count;
             if count < wanted {
                 break;

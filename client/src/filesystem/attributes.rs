@@ -20,7 +20,7 @@ impl Filesystem {
 
     /// Changes the mode, owner, size or times, after this client's earlier writes to the file.
     pub async fn set_attributes(&self, caller: &Caller, changes: SetAttributes) -> Result<Inode> {
-        if let Some(pending) = self.0.bulk.set_attributes(caller, &changes)? {
+        if let Some(pending) = self.0.bulk.set_attributes(&self.0.acting(caller), &changes)? {
             return Ok(self.0.observe(pending).await);
         }
         if let Some(open) = self.0.files.get(InodeId(changes.inode)) {

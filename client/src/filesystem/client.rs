@@ -1,5 +1,6 @@
 //! What the handles of one filesystem share, and the session that keeps it alive.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
@@ -13,7 +14,8 @@ use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{
-    Caller, Create, Failure, GetInode, Inode, Link, Outcome, Query, Remove, Rename, Snapshot, query,
+    Caller, Create, Effort, Failure, GetInode, Inode, Link, Outcome, Query, Remove, Rename,
+    Snapshot, Token, query,
 };
 
 use crate::bulk::{self, Bulk};
@@ -33,6 +35,7 @@ pub struct Client {
     pub cluster: Cluster,
     pub group: GroupId,
     pub manner: Manner,
+    token: Token,
     /// Set if it was opened on a snapshot.
     pub(super) snapshot: OnceLock<Snapshot>,
     pub stripes: Arc<StripeIo>,
@@ -59,10 +62,12 @@ impl Client {
     pub async fn open(
         cluster: &Cluster,
         id: FilesystemId,
-        manner: Manner,
+        mut manner: Manner,
         (tier, drain): (Option<Tier>, Option<Arc<Drain>>),
     ) -> Result<Arc<Self>> {
         let (options, clock) = (cluster.options(), &cluster.environment().clock);
+        let token = cluster.token().unwrap_or_default();
+        manner.read_only |= token.read_only;
         let share_bytes = options.memory_share_bytes();
         let write_memory = WriteMemory::new(share_bytes);
         let files = Arc::<OpenTable>::default();
@@ -74,6 +79,7 @@ impl Client {
             cluster: cluster.clone(),
             group: id.into(),
             manner,
+            token,
             snapshot: OnceLock::new(),
             stripes,
             files,
@@ -92,6 +98,7 @@ impl Client {
             session: Mutex::new(Some(Arc::clone(&session))),
             maintaining: futures::lock::Mutex::default(),
         });
+        client.stripes.limit_rate(session.bytes_per_second());
         let weak = || Arc::downgrade(&client);
         clock.spawn(keep_alive(weak()).boxed());
         if client.drain.is_some() {
@@ -115,6 +122,12 @@ impl Client {
 
     pub fn now(&self) -> Duration {
         self.cluster.environment().clock.now()
+    }
+
+    /// Whom the cluster will take the caller for. What is decided here, from the cache or under a
+    /// write lease, must agree with that.
+    pub fn acting<'a>(&self, caller: &'a Caller) -> Cow<'a, Caller> {
+        self.token.acting(caller)
     }
 
     /// With write-back each change needs its own turn, so nothing is packed.
@@ -155,6 +168,13 @@ impl Client {
         if !is_due(&session) {
             return Ok(());
         }
+        let traffic = self.stripes.traffic();
+        let effort = Effort {
+            read_bytes: traffic.read_bytes,
+            written_bytes: traffic.written_bytes,
+            operations: 0,
+        };
+        session.note_effort(effort, self.meter.users());
         match session.maintain(&self.files).await {
             Err(Error::SessionLost) if self.current_session().is_ok() => {
                 tracing::warn!("the session has expired; opening another");
@@ -170,6 +190,7 @@ impl Client {
             }
             result => {
                 self.follow_order(&session);
+                self.stripes.limit_rate(session.bytes_per_second());
                 result.map(|()| self.stripes.follow(session.placement_version()))
             }
         }

@@ -109,7 +109,8 @@ impl Filesystem {
         mode: NewMode,
         options: OpenOptions,
     ) -> Result<File> {
-        let (client, numbered, caller) = (&self.0, caller, Arc::new(unnumbered(caller)));
+        let (client, numbered) = (&self.0, &self.0.acting(caller));
+        let caller = Arc::new(unnumbered(numbered));
         client.check_writable()?;
         let session = client.session().await?;
         if client.works_in_bulk() {

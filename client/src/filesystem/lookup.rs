@@ -57,7 +57,7 @@ impl Filesystem {
         parent: InodeId,
         name: &[u8],
     ) -> Result<(Inode, Option<FileMap>)> {
-        let (client, parent) = (&self.0, self.0.rooted(parent));
+        let (client, caller, parent) = (&self.0, &self.0.acting(caller), self.0.rooted(parent));
         if parent.hides(name) {
             access::check_search(caller, &client.get_inode(parent).await?, name)?;
             return Ok((client.get_inode(InodeId::SNAPSHOTS).await?, None));

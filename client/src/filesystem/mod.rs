@@ -4,6 +4,7 @@ mod attributes;
 mod client;
 mod creation;
 mod lookup;
+mod quotas;
 mod renaming;
 mod snapshots;
 mod space;
@@ -14,7 +15,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use sluicefs_proto::id::{FilesystemId, InodeId};
-use sluicefs_proto::message::{Inode, Recall};
+use sluicefs_proto::message::{Caller, Inode, Recall};
 
 pub(crate) use self::client::{Client, only_inode};
 pub use self::creation::NewMode;
@@ -119,6 +120,11 @@ impl Filesystem {
     /// The cluster that it is in.
     pub fn cluster(&self) -> &Cluster {
         &self.0.cluster
+    }
+
+    /// Whom the cluster takes the caller for, given this client's token.
+    pub fn acting(&self, caller: &Caller) -> Caller {
+        self.0.acting(caller).into_owned()
     }
 
     /// Its id there.

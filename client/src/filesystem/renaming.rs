@@ -17,7 +17,7 @@ fn renaming((parent, name): (InodeId, &[u8]), (new_parent, new_name): (InodeId, 
 impl Filesystem {
     /// Removes a name that is not a directory's. Whoever has the file open keeps it.
     pub async fn unlink(&self, caller: &Caller, parent: InodeId, name: &[u8]) -> Result<()> {
-        let client = &self.0;
+        let (client, caller) = (&self.0, &self.0.acting(caller));
         client.check_writable()?;
         let remove = Remove { parent: parent.0, name: name.to_vec(), directory: false };
         if client.works_in_bulk() {

@@ -1,5 +1,7 @@
 //! How full a filesystem is.
 
+use sluicefs_proto::id::InodeId;
+use sluicefs_proto::message::{Accounts, Caller, GetQuotas, Summary, query};
 use sluicefs_proto::standing::{Standing, Standings};
 
 use super::{Client, Filesystem};
@@ -14,6 +16,8 @@ pub struct Space {
     pub free_bytes: u64,
     /// Files, directories and links.
     pub files: u64,
+    /// How many more a quota allows, if any limits them.
+    pub free_files: Option<u64>,
 }
 
 impl Filesystem {
@@ -21,10 +25,38 @@ impl Filesystem {
     pub async fn space(&self) -> Result<Space> {
         self.0.space().await
     }
+
+    /// The same as the caller finds it at an inode: by the tightest quota of theirs, or of a directory above it.
+    pub async fn space_at(&self, caller: &Caller, id: InodeId) -> Result<Space> {
+        let (mut space, summary) = self.0.survey().await?;
+        if !summary.has_quotas || self.0.rooted(id).is_frozen() {
+            return Ok(space);
+        }
+        let ask = query::Kind::GetQuotas(GetQuotas { inode: id.0 });
+        let mut room_bytes =
+            space.total_bytes.saturating_sub(summary.usage.unwrap_or_default().bytes);
+        for account in self.0.query::<Accounts>(caller, ask).await?.accounts {
+            let (quota, usage) = (account.limits(), account.usage.unwrap_or_default());
+            let (bytes, files) =
+                (quota.bytes.saturating_sub(usage.bytes), quota.files.saturating_sub(usage.files));
+            if quota.bytes > 0 && bytes <= room_bytes {
+                (space.total_bytes, space.free_bytes, room_bytes) =
+                    (quota.bytes, space.free_bytes.min(bytes), bytes);
+            }
+            if quota.files > 0 && space.free_files.is_none_or(|free| files <= free) {
+                (space.files, space.free_files) = (usage.files, Some(files));
+            }
+        }
+        Ok(space)
+    }
 }
 
 impl Client {
     pub async fn space(&self) -> Result<Space> {
+        Ok(self.survey().await?.0)
+    }
+
+    async fn survey(&self) -> Result<(Space, Summary)> {
         let cluster = &self.cluster;
         let (described, summary) =
             futures::try_join!(cluster.describe(), cluster.summarize(self.group))?;
@@ -48,6 +80,8 @@ impl Client {
         let quota_bytes = Some(summary.quota_bytes).filter(|&bytes| bytes > 0).unwrap_or(u64::MAX);
         let total_bytes = quota_bytes.min(of_data(raw_bytes));
         let free_bytes = total_bytes.saturating_sub(usage.bytes).min(device_free_bytes);
-        Ok(Space { total_bytes, free_bytes, files: usage.files })
+        let free_files =
+            (summary.quota_files > 0).then(|| summary.quota_files.saturating_sub(usage.files));
+        Ok((Space { total_bytes, free_bytes, files: usage.files, free_files }, summary))
     }
 }

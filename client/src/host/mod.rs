@@ -16,7 +16,7 @@ use sluicefs_proto::message::{
     Node, NodeStatus, NodeVitals, SetExpiry, Statistics, query,
 };
 
-pub use self::meter::Meter;
+pub use self::meter::{Meter, UserMeter};
 pub use self::staging::Stagings;
 use crate::error::{Error, Result};
 use crate::filesystem::{Client, Filesystem};
@@ -77,7 +77,8 @@ impl Filesystem {
         Ok(expiries.first().filter(|it| it.directory == directory).map_or(0, |it| it.expires))
     }
 
-    fn statistics(&self, caller: &Caller) -> Statistics {
+    /// What it has done since it was opened.
+    pub fn statistics(&self, caller: &Caller) -> Statistics {
         let Client { meter, stripes, tier, drain, .. } = &*self.0;
         Statistics {
             traffic: Some(stripes.traffic()),

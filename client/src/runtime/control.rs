@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, BufRead, Write};
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -58,13 +59,32 @@ impl From<io::Error> for LinkError {
     }
 }
 
+/// This process's name, and for our own program its command. Other arguments could hold a secret.
+fn program() -> String {
+    let mut words = std::env::args_os();
+    let path = PathBuf::from(words.next().unwrap_or_default());
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let command = words.next().and_then(|word| word.into_string().ok());
+    match command.filter(|it| name == "sluicefs" && it.len() < 16 && !it.starts_with('-')) {
+        Some(command) => format!("{name} {command}"),
+        None => name.into_owned(),
+    }
+}
+
 impl Dialer {
     pub fn new(access: &Access) -> Result<Self, TlsError> {
         let (identity, token) = match &access.credential {
             Credential::Token(token) => (None, token.clone()),
             Credential::Node(identity) => (Some(identity), String::new()),
         };
-        let hello = Hello { protocol_version: PROTOCOL_VERSION, token, ..Hello::default() };
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let hello = Hello {
+            protocol_version: PROTOCOL_VERSION,
+            token,
+            host,
+            program: program(),
+            ..Hello::default()
+        };
         Ok(Self { tls: tls::client_config(&access.ca, identity)?, hello })
     }
 }

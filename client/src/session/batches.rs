@@ -138,7 +138,8 @@ impl Session {
     ) -> Result<Outcome> {
         let (reply, outcome) = oneshot::channel();
         let cancellation = self.drain.as_ref().map_or(0, |drain| drain.told_cancellation());
-        let operation = Operation { caller: Some(caller.clone()), kind: Some(kind), cancellation };
+        let operation =
+            Operation { caller: Some(caller.clone()), kind: Some(kind), cancellation, audit: None };
         let was_sending = {
             let batches = &mut self.state.lock().batches;
             batches.queue.push_back(Queued { operation, changing, reply });
@@ -240,7 +241,15 @@ impl Session {
         batches.unsettled.insert(sequence);
         let settled_below = batches.unsettled.first().copied().unwrap_or(sequence);
         let kept = batches.kept.keys().next().map_or(0, |&from| settled_below.saturating_sub(from));
-        Batch { session: self.id, sequence, settled_below, stripe_floor, operations, kept }
+        Batch {
+            session: self.id,
+            sequence,
+            settled_below,
+            stripe_floor,
+            operations,
+            kept,
+            scope: None,
+        }
     }
 
     /// `fenced_below` is given if the batch was answered.

@@ -12,7 +12,8 @@ use sluicefs_proto::limits::{INODE_RANGE, SESSION_TERM, STRIPE_RANGE, TICKET_TER
 use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::{
-    self, Caller, Claim, CloseSession, Code, Grant, OpenSession, OrderState, RenewSession, Renewal,
+    self, Caller, Claim, CloseSession, Code, Effort, Grant, OpenSession, OrderState, RenewSession,
+    Renewal, UserEffort,
 };
 use sluicefs_proto::ticket::SignedTicket;
 
@@ -56,6 +57,9 @@ struct State {
     ticketed: Option<Duration>,
     /// As the last renewal had it.
     placement_version: u64,
+    bytes_per_second: u64,
+    /// For the next renewal to tell.
+    effort: (Effort, Vec<UserEffort>),
     order: Option<OrderState>,
     /// What the group has recorded of the last claim.
     passed: u64,
@@ -135,6 +139,7 @@ impl Session {
             lineage: manner.lineage,
             drainer: drain.as_ref().map(|drain| drain.drainer()),
             order: drain.as_ref().map_or(0, |drain| drain.order()),
+            scope: None,
         };
         let record: message::Session = loop {
             match (cluster.call(group, Ask::OpenSession(open.clone())).await, &mut open.drainer) {
@@ -167,6 +172,15 @@ impl Session {
 
     pub fn placement_version(&self) -> u64 {
         self.state.lock().placement_version
+    }
+
+    /// Its share of its token's bandwidth. Zero: no limit.
+    pub fn bytes_per_second(&self) -> u64 {
+        self.state.lock().bytes_per_second
+    }
+
+    pub fn note_effort(&self, whole: Effort, users: Vec<UserEffort>) {
+        self.state.lock().effort = (whole, users);
     }
 
     /// How its order stood at the last renewal, if that has not been taken yet.
@@ -238,7 +252,10 @@ impl Session {
             force_tickets || ticketed.is_none_or(|then| unix_time.abs_diff(then) > TICKET_REFRESH);
         let (draining, drained_bytes) =
             self.drain.as_ref().map_or((0, 0), |drain| drain.progress());
+        let (effort, users) = self.state.lock().effort.clone();
         let ask = Ask::RenewSession(RenewSession {
+            effort: Some(effort),
+            users,
             session: self.id,
             want_tickets,
             draining,
@@ -256,6 +273,7 @@ impl Session {
         let mut state = self.state.lock();
         state.renewed = state.renewed.max(sent);
         (state.placement_version, state.order) = (renewal.placement_version, renewal.order.take());
+        state.bytes_per_second = renewal.bytes_per_second;
         if want_tickets {
             state.ticketed = Some(unix_time);
         }

@@ -46,6 +46,7 @@ impl StripeIo {
 
     /// If too few shards serve, the cause is one that could pass, if there was one.
     pub(crate) async fn get(self: &Arc<Self>, span: Span, pool: &BufferPool) -> Result<Buffer> {
+        self.pace(span.length.into()).await;
         let got = match self.get_whole(span, pool).await {
             Err(ShardError::Corrupt) => self.get_halves(span, pool).await,
             got => got,
@@ -61,6 +62,7 @@ impl StripeIo {
         buffer: impl Fn() -> Buffer,
         pool: &BufferPool,
     ) -> Result<()> {
+        self.pace(span.length.into()).await;
         let (direct, others) = self.holders(span);
         let mut cause = ShardError::NotFound;
         for (turn, &holder) in direct.iter().enumerate() {
@@ -316,7 +318,7 @@ impl StripeIo {
 
 /// Whether asking the same device again later could succeed.
 fn may_pass(error: ShardError) -> bool {
-    matches!(error, ShardError::Unreachable | ShardError::Denied)
+    matches!(error, ShardError::Unreachable | ShardError::Denied | ShardError::Throttled)
 }
 
 impl Error {

@@ -3,6 +3,7 @@
 mod code;
 mod get;
 mod health;
+mod pacer;
 mod put;
 mod span;
 
@@ -20,6 +21,7 @@ use sluicefs_proto::shard::{ShardError, ShardId};
 
 pub use self::code::Encoded;
 use self::health::Health;
+use self::pacer::Pacer;
 pub use self::span::{BLOCK_BYTES, PAGE_BYTES, Span};
 use crate::cluster::Cluster;
 use crate::error::Result;
@@ -78,6 +80,7 @@ pub struct StripeIo {
     filesystem: FilesystemId,
     placement: Mutex<Arc<Placement>>,
     health: Mutex<Health>,
+    pacer: Pacer,
     next_set: AtomicUsize,
     /// Counts the reads that a newer map might have served better.
     detours: AtomicU64,
@@ -104,12 +107,13 @@ impl StripeIo {
         let summary = cluster.summarize(filesystem.into()).await?;
         // Clients start at different sets, so that they don't all load the same devices.
         let first_set = cluster.environment().random() % summary.sets.len().max(1) as u64;
-        let (health, detours, is_following, is_reporting) = Default::default();
+        let (health, pacer, detours, is_following, is_reporting) = Default::default();
         Ok(Arc::new(Self {
             cluster: cluster.clone(),
             filesystem,
             placement: Mutex::new(Arc::new(Placement::from(&summary))),
             health,
+            pacer,
             next_set: AtomicUsize::new(first_set.try_into().unwrap_or_default()),
             detours,
             is_following,
@@ -161,6 +165,15 @@ impl StripeIo {
                 this.is_reporting.store(false, Ordering::Relaxed);
             });
         }
+    }
+
+    /// Zero: no limit.
+    pub(crate) fn limit_rate(&self, bytes_per_second: u64) {
+        self.pacer.set_rate(bytes_per_second);
+    }
+
+    async fn pace(&self, bytes: u64) {
+        self.pacer.admit(self.cluster.environment().clock.as_ref(), bytes).await;
     }
 
     pub(crate) fn detours(&self) -> u64 {

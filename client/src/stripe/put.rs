@@ -45,6 +45,7 @@ impl StripeIo {
         index: u16,
         encoded: &Encoded,
     ) -> Result<Chunk> {
+        self.pace(encoded.len() as u64).await;
         let mut attempt =
             Attempt { turn: self.next_set.fetch_add(1, Ordering::Relaxed), ..Attempt::default() };
         let (mut retry, mut shuns_silent) = (self.cluster.retry(), true);
@@ -149,7 +150,7 @@ impl Attempt {
 
     /// The open set that can take the most shards; of those, the one that needs the fewest new
     /// puts; of those, the first in turn. A full device rules its sets out, rather than lower the
-    /// protection.
+    /// protection. So does one that holds the token to its limit.
     fn choose(
         &mut self,
         placement: &Placement,
@@ -157,8 +158,12 @@ impl Attempt {
         is_shunned: &dyn Fn(DeviceId) -> bool,
     ) -> Option<(Chunk, Vec<Slot>)> {
         let wanted = placement.protection.wanted_shards(form) as usize;
-        let is_full =
-            |device: &u64| self.failed.get(&DeviceId(*device)) == Some(&ShardError::NoSpace);
+        let is_full = |device: &u64| {
+            matches!(
+                self.failed.get(&DeviceId(*device)),
+                Some(ShardError::NoSpace | ShardError::Throttled)
+            )
+        };
         let (count, mut best) = (placement.open.len(), None::<((usize, usize), _, _, _)>);
         for turn in (0..count).map(|step| (self.turn % count + step) % count) {
             let mut chunk = Chunk { set: placement.open[turn].0, stored_on: 0, form: form.into() };
@@ -234,6 +239,7 @@ mod tests {
     fn a_dead_device_in_every_set_is_borne_but_a_full_one_is_not() {
         assert_eq!(choose(COPIES, 0, &[1, 2], &[(3, ShardError::Unreachable)]), Some((0, 0b011)));
         assert_eq!(choose(COPIES, 0, &[1, 2], &[(3, ShardError::NoSpace)]), None);
+        assert_eq!(choose(COPIES, 0, &[1, 2], &[(3, ShardError::Throttled)]), None);
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! A target's RDMA port.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
@@ -25,6 +25,10 @@ pub(crate) struct Incoming {
 }
 
 impl Incoming {
+    pub(crate) fn peer(&self) -> Option<IpAddr> {
+        self.endpoint.peer()
+    }
+
     pub(crate) fn refuse(self) {
         self.endpoint.reject(Refusal::NO_RESOURCES.encode());
     }

@@ -9,7 +9,7 @@ use sluicefs_fabric::{
 };
 use sluicefs_proto::id::{FilesystemId, Generation, SessionId, StripeId};
 use sluicefs_proto::shard::{ShardError, ShardId};
-use sluicefs_proto::ticket::{Rights, SignedTicket, Ticket};
+use sluicefs_proto::ticket::{Holder, Rights, SignedTicket, Ticket};
 
 use crate::controller::{DEVICE, Target, key};
 use crate::relay::Relay;
@@ -47,9 +47,9 @@ pub fn shard(stripe: u64) -> ShardId {
 }
 
 pub fn ticket(rights: Rights, stripe: u64, expires_unix_ms: u64) -> SignedTicket {
-    let (filesystem, session) = (FilesystemId(1), SessionId(1));
+    let (filesystem, holder) = (FilesystemId(1), Holder::Session(SessionId(1)));
     let stripes = StripeId(stripe)..StripeId(stripe + 1);
-    key().sign(&Ticket { filesystem, session, rights, stripes, expires_unix_ms })
+    key().sign(&Ticket { filesystem, holder, rights, stripes, expires_unix_ms })
 }
 
 /// The bytes of the shard of `stripe`.

@@ -3,8 +3,10 @@
 use std::net::SocketAddr;
 
 use sluicefs_proto::id::DeviceId;
+use sluicefs_proto::limits::SHARING_LEVEL;
 use sluicefs_proto::message::{
-    ChangeDuty, Code, Device, DeviceLoad, Duty, Failure, Join, Node, NodeStatus, Presence,
+    ChangeDuty, ClusterHeader, Code, Device, DeviceLoad, Duty, Failure, Join, Node, NodeStatus,
+    Presence,
 };
 use sluicefs_raft::{Result, Rows};
 
@@ -55,10 +57,17 @@ pub fn id_in_use(node: u64) -> Failure {
 }
 
 /// A node that has joined and never reported has never voted either, so it may try again.
-pub fn join(writer: &mut Writer, Join { node: id, control_address }: Join) -> Checked<()> {
+pub fn join(writer: &mut Writer, header: &ClusterHeader, join: Join) -> Checked<()> {
+    let Join { node: id, control_address, is_exclusive } = join;
     require(id != 0 && control_address.parse::<SocketAddr>().is_ok(), Code::Invalid)?;
     let stored = writer.rows().read(&nodes().number(id))?;
-    if stored.is_some_and(|node| !node.fabric_address.is_empty() || node.duty() == Duty::Removed) {
+    let is_exclusive = is_exclusive && header.feature_level >= SHARING_LEVEL;
+    let is_taken = |node: Node| {
+        !node.fabric_address.is_empty()
+            || node.duty() == Duty::Removed
+            || is_exclusive && node.control_address != control_address
+    };
+    if stored.is_some_and(is_taken) {
         return Err(id_in_use(id).into());
     }
     Ok(writer.put(&nodes().number(id), &Node { id, control_address, ..Node::default() })?)

@@ -57,6 +57,7 @@ impl Reports {
         NodeStatus {
             presence: presence.into(),
             vitals: last.and_then(|(_, report)| report.vitals),
+            program: last.and_then(|(_, report)| report.program.clone()),
             lost: is_overdue(last.map(|(heard, _)| heard)),
             lost_devices: node.devices.iter().map(|device| device.id).filter(is_lost).collect(),
             loads,

@@ -4,22 +4,25 @@ use std::time::Duration;
 
 use prost::Message;
 use sluicefs_proto::id::NodeId;
+use sluicefs_proto::limits::FEATURE_LEVEL;
 use sluicefs_proto::message::cluster_command::Change;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{
-    ChangeDuty, Cluster, ClusterCommand, Code, CreateFilesystem, Done, Duty, Node, Presence,
-    change_volume,
+    ChangeDuty, Cluster, ClusterCommand, Code, CreateFilesystem, Done, Duty, Finalize, Node,
+    Presence, Token, change_token,
 };
 use sluicefs_raft::{Members, Result};
 
 use super::nodes::{id_in_use, merged};
 use super::reports::Reports;
-use super::{filesystems, invalid, nodes, volumes};
+use super::{actions, filesystems, header, invalid, nodes, tokens, volumes};
+use crate::access::Sender;
 use crate::addresses::Addresses;
+use crate::audit_log;
 use crate::plan::voters;
 use crate::refusal::Checked;
-use crate::service::{Plan, Sender, Service, View, nodes_only, wrong_group};
+use crate::service::{Plan, Service, View, wrong_group};
 use crate::table::Table;
 
 /// More vote if a filesystem's protection calls for it. The other nodes are learners.
@@ -51,7 +54,11 @@ impl ClusterService {
     }
 
     fn describe(&self, view: &View) -> Result<Cluster> {
+        let header = header(view.rows)?;
         let mut cluster = Cluster {
+            feature_level: header.feature_level,
+            last_filesystem: header.last_filesystem,
+            access_index: header.access_index,
             leader: view.leader.0,
             index: view.applied_index,
             voters: view.voters(),
@@ -82,10 +89,43 @@ impl ClusterService {
         }
         Ok(cluster)
     }
+
+    /// A node that lacks the level would stop at the entry, and one that is down may be such a node.
+    fn check_all_have(&self, view: &View, Finalize { feature_level }: Finalize) -> Checked<()> {
+        for status in self.describe(view)?.nodes {
+            let (id, level) =
+                (status.record().id, status.program.as_ref().map_or(1, |it| it.feature_level));
+            if !status.is_up() {
+                return Err(invalid(format!("node {id} is not up; start it, or remove it")));
+            } else if level.min(FEATURE_LEVEL) < feature_level {
+                return Err(invalid(format!(
+                    "node {id} stops at feature level {level}; upgrade it first"
+                )));
+            }
+        }
+        Ok(())
+    }
 }
 
-fn command(change: Change) -> Vec<u8> {
-    ClusterCommand { change: Some(change) }.encode_to_vec()
+fn command(
+    view: &View,
+    sender: &Sender,
+    change: Change,
+    first_feature_level: u32,
+) -> Result<Vec<u8>> {
+    let audit =
+        actions::describe(view.rows, &change)?.map(|it| sender.audit_entry(view.unix_ns(), it));
+    Ok(ClusterCommand { change: Some(change), audit, first_feature_level }.encode_to_vec())
+}
+
+/// The holder of a filesystem's token learns nothing of any other.
+fn as_seen_with(token: &Token, mut cluster: Cluster) -> Cluster {
+    if !token.is_administrators() {
+        cluster.filesystems.retain(|filesystem| filesystem.id == token.filesystem);
+        cluster.needing_repair.retain(|&id| id == token.filesystem);
+        cluster.last_filesystem = 0;
+    }
+    Cluster { token: Some(token.clone().into()), ..cluster }
 }
 
 impl Service for ClusterService {
@@ -93,9 +133,12 @@ impl Service for ClusterService {
         self.reports = Reports::default();
     }
 
-    fn plan(&mut self, view: &View, sender: Sender, ask: Ask) -> Checked<Plan> {
+    fn plan(&mut self, view: &View, sender: &Sender, ask: Ask) -> Checked<Plan> {
+        let mut first_feature_level = 0;
         let change = match ask {
-            Ask::GetCluster(_) => return Ok(Plan::Read(ask)),
+            Ask::GetCluster(_) | Ask::ListVolumes(_) | Ask::ListTokens(_) | Ask::ListAudit(_) => {
+                return Ok(Plan::Read(ask));
+            }
             // A filesystem's first voters and sets are drawn from the nodes that are known by then.
             Ask::CreateFilesystem(create) => match self.unborn(view)?.first() {
                 Some(Node { id, control_address, .. }) => {
@@ -115,22 +158,22 @@ impl Service for ClusterService {
                     })
                 }
             },
-            Ask::ListVolumes(ref list) => {
-                if list.waiting_for != 0 {
-                    nodes_only(sender)?;
+            Ask::DeleteFilesystem(delete) => Change::DeleteFilesystem(delete),
+            Ask::ChangeVolume(change) => Change::ChangeVolume(change),
+            Ask::ChangeToken(mut ask) => {
+                if let Some(change_token::Change::Create(token)) = &mut ask.change {
+                    token.created = view.now.as_secs();
                 }
-                return Ok(Plan::Read(ask));
+                Change::ChangeToken(*ask)
             }
-            Ask::ChangeVolume(change) => {
-                if let Some(change_volume::Change::Settle(_)) = change.change {
-                    nodes_only(sender)?;
-                }
-                Change::ChangeVolume(change)
+            Ask::Finalize(finalize) => {
+                self.check_all_have(view, finalize).map(|()| Change::Finalize(finalize))?
             }
             Ask::NodeReport(report) => {
-                nodes_only(sender)?;
+                first_feature_level =
+                    report.program.as_ref().map_or(0, |it| it.feature_level.min(FEATURE_LEVEL));
                 let node = report.node.clone().ok_or(Code::Invalid)?;
-                self.reports.take(view, node.id, report);
+                self.reports.take(view, node.id, *report);
                 let stored = view.rows.read(&nodes().number(node.id))?;
                 if stored == Some(merged(stored.as_ref(), &node)) {
                     return Ok(Plan::Answer(Answer::Done(Done {})));
@@ -138,7 +181,6 @@ impl Service for ClusterService {
                 Change::RegisterNode(node)
             }
             Ask::Join(join) => {
-                nodes_only(sender)?;
                 // A founder votes before its first report.
                 let is_founder = self.unborn(view)?.iter().any(|node| node.id == join.node);
                 if is_founder || self.written_off.contains(&NodeId(join.node)) {
@@ -148,7 +190,7 @@ impl Service for ClusterService {
                     && view
                         .rows
                         .read(&nodes().number(join.node))?
-                        .is_none_or(|it| it.fabric_address.is_empty())
+                        .is_none_or(|it| it.fabric_address.is_empty() && !join.is_exclusive)
                 {
                     self.addresses.set(NodeId(join.node), address);
                 }
@@ -164,16 +206,25 @@ impl Service for ClusterService {
             }
             _ => return Err(wrong_group()),
         };
-        Ok(Plan::Propose(command(change)))
+        Ok(Plan::Propose(command(view, sender, change, first_feature_level)?))
     }
 
-    fn read(&mut self, view: &View, ask: Ask) -> Checked<Plan> {
+    fn read(&mut self, view: &View, sender: &Sender, ask: Ask) -> Checked<Plan> {
         Ok(Plan::Answer(match ask {
             Ask::ListVolumes(list) => Answer::Volumes(volumes::list(view.rows, &list)?),
             Ask::ChangeDuty(ChangeDuty { node, .. }) => {
                 return Err(invalid(format!("node {node} leads the cluster; drain it first")));
             }
-            _ => Answer::Cluster(self.describe(view)?),
+            Ask::ListTokens(list) => Answer::Tokens(tokens::list(view.rows, &list)?),
+            Ask::ListAudit(list) => Answer::AuditEntries(audit_log::list(
+                view.rows,
+                header(view.rows)?.audit_entries,
+                list,
+            )?),
+            _ => Answer::Cluster(match sender.token() {
+                Some(token) => as_seen_with(token, self.describe(view)?),
+                None => self.describe(view)?,
+            }),
         }))
     }
 
@@ -183,7 +234,7 @@ impl Service for ClusterService {
             if view.rows.read(&nodes().number(node))?.is_none_or(|it| it.duty() != Duty::Removed) {
                 let remove =
                     ChangeDuty { node, duty: Some(Duty::Removed.into()), ..ChangeDuty::default() };
-                commands.push(command(Change::ChangeDuty(remove)));
+                commands.push(command(view, &Sender::Node, Change::ChangeDuty(remove), 0)?);
             }
         }
         Ok(commands)

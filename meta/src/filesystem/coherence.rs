@@ -40,7 +40,7 @@ pub struct Coherence {
     knows_all: bool,
     /// When each directory's write lease was last recalled.
     recalled: BTreeMap<u64, Duration>,
-    /// A snapshot is waiting for every write lease, so none is granted before then.
+    /// A snapshot or a quota is waiting for every write lease, so none is granted before then.
     gathering_until: Duration,
 }
 
@@ -101,7 +101,9 @@ impl Coherence {
         for (place, operation) in batch.operations.iter_mut().enumerate() {
             let Some(kind) = &mut operation.kind else { continue };
             match kind {
-                Kind::TakeSnapshot(_) => self.gathering_until = view.tenure + RECALL_AGAIN,
+                Kind::TakeSnapshot(_) | Kind::SetQuota(_) => {
+                    self.gathering_until = view.tenure + RECALL_AGAIN
+                }
                 Kind::Create(create) if view.tenure < self.gathering_until => {
                     create.reserve_bytes = 0
                 }

@@ -6,7 +6,8 @@ use sluicefs_proto::limits::{
     MAX_COMMIT_FILES, MAX_COMMIT_WRITES, MAX_FILE_BYTES, MAX_FILE_EXTENTS,
 };
 use sluicefs_proto::message::{
-    Allocate, Caller, Code, Commit, CopyRange, Extent, FileWrites, Inode, Session, Stripe, mode,
+    Allocate, Caller, Code, Commit, CopyRange, Extent, FileWrites, Inode, Session, Stripe, Usage,
+    mode,
 };
 use sluicefs_proto::posix::attributes;
 use sluicefs_raft::{Result, Rows};
@@ -15,7 +16,7 @@ use super::edit::Edit;
 use super::order::promises;
 use super::snapshots::frozen;
 use super::usage::Delta;
-use super::{access, compaction, keys, sessions, stripes};
+use super::{access, compaction, keys, quotas, sessions, stripes};
 use crate::refusal::{Checked, require};
 use crate::table::{Key, Span, Stored, Table};
 
@@ -48,7 +49,7 @@ pub fn commit(
     let checked = op.files.iter().map(|file| check_writes(edit, caller, &stripe, file));
     let mut inodes = checked.collect::<Checked<Vec<Inode>>>()?;
     let added_bytes: u64 = writes().map(|write| u64::from(write.length)).sum();
-    require(added_bytes <= edit.free_quota_bytes()?, Code::QuotaExceeded)?;
+    quotas::check(edit, &inodes, Usage { bytes: added_bytes, files: 0 })?;
 
     stripes::add(edit, &stripe)?;
     if let Some(file) = op.files.first().filter(|_| stripe.is_promised()) {
@@ -110,7 +111,7 @@ pub fn allocate(edit: &mut Edit, caller: &Caller, op: &Allocate) -> Checked<Inod
         punch(edit, &mut inode, op.offset, end)?;
     } else {
         let wanted_bytes = op.length.saturating_sub(inode.stored_bytes);
-        require(wanted_bytes <= edit.free_quota_bytes()?, Code::QuotaExceeded)?;
+        quotas::check(edit, std::slice::from_ref(&inode), Usage { bytes: wanted_bytes, files: 0 })?;
     }
     let grows = !op.keep_size && end > inode.size;
     if grows {
@@ -146,7 +147,7 @@ pub fn copy(edit: &mut Edit, caller: &Caller, op: &CopyRange) -> Checked<(Inode,
         found.iter().filter_map(|it| it.clip(start, start + length)).collect();
     check_room(&target, shared.len() + 1)?;
     let added_bytes: u64 = shared.iter().map(|extent| u64::from(extent.length)).sum();
-    require(added_bytes <= edit.free_quota_bytes()?, Code::QuotaExceeded)?;
+    quotas::check(edit, std::slice::from_ref(&target), Usage { bytes: added_bytes, files: 0 })?;
 
     punch(edit, &mut target, op.target_offset, op.target_offset + length)?;
     for extent in shared {

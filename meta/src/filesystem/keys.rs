@@ -3,8 +3,8 @@
 
 use sluicefs_proto::message::{
     Bar, Candidate, Drainer, Entry, Expiry, Extent, FilesystemHeader, Hold, Inode, Locks, Member,
-    MoreNames, Order, Orphan, Outcomes, Pointer, Policy, Promise, Receipt, ScrubMark, Session,
-    SetState, Snapshot, SnapshotTag, Stripe, Turn, Usage, WriteLease, Xattr,
+    MoreNames, Order, Orphan, Outcomes, Pointer, Policy, Promise, Quota, Receipt, ScrubMark,
+    Session, SetState, Snapshot, SnapshotTag, Stripe, Turn, Usage, WriteLease, Xattr,
 };
 
 use crate::table::{Key, TREE_SPACE};
@@ -53,6 +53,11 @@ pub fn tree_usage(directory: u64) -> Key<Usage> {
 /// Then the uid.
 pub fn owner_usage() -> Key<Usage> {
     Key::new(b'u')
+}
+
+/// Then the directory, or zero, and the uid.
+pub fn quotas() -> Key<Quota> {
+    Key::new(b'L')
 }
 
 /// Then the stripe's id.

@@ -7,7 +7,7 @@ use sluicefs_proto::message::{Inode, MoreNames};
 use sluicefs_raft::{Error, Result};
 
 use super::edit::Edit;
-use super::{expiries, keys, orphans, write_leases};
+use super::{expiries, keys, orphans, quotas, write_leases};
 use crate::table::Table;
 
 /// Counts another name. The caller saves the inode.
@@ -21,6 +21,7 @@ pub fn remove(edit: &mut Edit, mut inode: Inode, directory: u64) -> Result<()> {
     if inode.is_directory() {
         inode.links = 1;
         write_leases::forget(edit, inode.id)?;
+        quotas::forget(edit, inode.id)?;
         expiries::forget(edit, inode.id)?;
     }
     inode.links -= 1;

@@ -3,8 +3,11 @@
 //! There is no rollback: each operation makes all its checks before its first change.
 
 mod access;
+mod accounts;
+mod admission;
 mod attributes;
 pub mod audit;
+mod clients;
 mod coherence;
 mod compaction;
 mod edit;
@@ -20,8 +23,10 @@ mod orphans;
 mod packs;
 mod policies;
 mod query;
+mod quotas;
 mod reach;
 mod read_leases;
+mod scope;
 mod service;
 mod sessions;
 mod sets;
@@ -38,7 +43,9 @@ mod xattrs;
 
 use prost::Message;
 use sluicefs_proto::id::InodeId;
-use sluicefs_proto::limits::{FIRST_CURSOR, INODE_RANGE, MAX_BATCH_OPERATIONS, STRIPE_RANGE};
+use sluicefs_proto::limits::{
+    FIRST_CURSOR, INODE_RANGE, MAX_BATCH_OPERATIONS, SHARING_LEVEL, STRIPE_RANGE,
+};
 use sluicefs_proto::message::filesystem_command::Change;
 use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::response::Answer;
@@ -53,9 +60,8 @@ use self::order::holds::Rivals;
 use self::order::{Draft, promises};
 use self::reach::Reach;
 pub use self::service::FilesystemService;
-use crate::refusal::{
-    Checked, FIRST_FEATURE_LEVEL, check_feature_level, into_answer, require, settle,
-};
+use crate::audit_log;
+use crate::refusal::{Checked, check_feature_level, into_answer, require, settle};
 use crate::service::{decode_command, encode_answer, wrong_group};
 use crate::table::{Table, Writer};
 
@@ -84,7 +90,7 @@ pub fn apply(rows: &mut dyn RowsMut, index: u64, command: &[u8]) -> Result<Vec<u
 
 fn found(rows: &mut dyn RowsMut, record: &Filesystem, now_ns: i64) -> Result<()> {
     let header = FilesystemHeader {
-        feature_level: FIRST_FEATURE_LEVEL,
+        feature_level: record.feature_level.max(1),
         protection: record.protection,
         quota_bytes: record.quota_bytes,
         epoch: 1,
@@ -130,6 +136,10 @@ fn apply_change(edit: &mut Edit, change: Option<Change>) -> Checked<Answer> {
         Change::Replan(plan) => sets::replan(edit, plan)?,
         Change::TendOrder(tend) => order::tend(edit, tend)?,
         Change::Recover(node) => sessions::start_afresh(edit, node)?,
+        Change::RaiseFeatureLevel(level) => {
+            check_feature_level(level)?;
+            edit.header.feature_level = edit.header.feature_level.max(level);
+        }
     }
     Ok(Answer::Done(Done {}))
 }
@@ -138,6 +148,7 @@ fn apply_batch(edit: &mut Edit, batch: Batch) -> Checked<Outcomes> {
     require(batch.operations.len() <= MAX_BATCH_OPERATIONS, Code::Invalid)?;
     let session_key = keys::sessions().number(batch.session);
     let mut session = edit.rows().read(&session_key)?.ok_or(Code::SessionExpired)?;
+    sessions::check_holder(session.token, batch.scope)?;
     require(batch.sequence >= session.settled_below, Code::Fenced)?;
     let reply_key = keys::replies(session.id).number(batch.sequence);
     if let Some(earlier) = edit.rows().read(&reply_key)? {
@@ -148,10 +159,10 @@ fn apply_batch(edit: &mut Edit, batch: Batch) -> Checked<Outcomes> {
     let closes = |operation: &Operation| matches!(operation.kind, Some(Kind::CloseSession(_)));
     let ended = batch.operations.iter().any(closes);
     let mut outcomes = Outcomes { session: session.id, ended, ..Outcomes::default() };
-    let mut outcome_bytes = 0;
+    let (mut outcome_bytes, root) = (0, batch.scope.unwrap_or_default().directory);
     for operation in batch.operations {
         let outcome = if outcome_bytes < MAX_OUTCOME_BYTES {
-            settle(apply_operation(edit, &mut session, operation))?
+            settle(apply_operation(edit, &mut session, root, operation))?
         } else {
             Err(Failure::new(Code::Busy, "the batch's answer is full; send this in another"))
         };
@@ -186,10 +197,12 @@ fn check_clear(edit: &Edit, session: &Session, kind: &Kind) -> Checked<()> {
 fn apply_operation(
     edit: &mut Edit,
     session: &mut Session,
+    root: u64,
     operation: Operation,
 ) -> Checked<Outcome> {
     let caller = &operation.caller.ok_or(Code::Invalid)?;
-    let kind = operation.kind.ok_or(Code::Unsupported)?;
+    let mut kind = operation.kind.ok_or(Code::Unsupported)?;
+    scope::check_operation(edit.rows(), root, &mut kind)?;
     snapshots::frozen::check_spared(&kind)?;
     check_clear(edit, session, &kind)?;
     let draft = Draft::of(edit, session, (caller, &kind), operation.cancellation)?;
@@ -200,7 +213,7 @@ fn apply_operation(
             let inode = names::create(edit, caller, session, create)?;
             if reserve_bytes > 0 && inode.is_directory() && session.member.is_none() {
                 let taken = write_leases::take(edit, caller, session, &inode, reserve_bytes);
-                outcome.reserved_bytes = settle(taken)?.ok();
+                outcome = settle(taken)?.unwrap_or_default();
             }
             outcome.inodes.push(inode);
         }
@@ -219,10 +232,10 @@ fn apply_operation(
         Kind::TakeWriteLease(take) => {
             let directory = access::directory(edit.rows(), take.directory)?;
             let taken = write_leases::take(edit, caller, session, &directory, take.reserve_bytes)?;
-            outcome = Outcome { inodes: vec![directory], reserved_bytes: Some(taken), ..outcome };
+            outcome = Outcome { inodes: vec![directory], ..taken };
         }
         Kind::ReturnWriteLeases(leases) => write_leases::give_back(edit, session, &leases)?,
-        Kind::Pack(pack) => outcome.reserved_bytes = Some(packs::record(edit, session, pack)?),
+        Kind::Pack(pack) => outcome = packs::record(edit, session, pack)?,
         Kind::Grant(grant) => {
             sessions::grant(edit, session, grant)?;
             outcome.session = Some(session.clone());
@@ -244,17 +257,24 @@ fn apply_operation(
         }
         Kind::DeleteSnapshot(delete) => snapshots::delete(edit, caller, session, delete.epoch)?,
         Kind::SetPolicy(set) => policies::set(edit, caller, *set)?,
+        Kind::SetQuota(set) => quotas::set(edit, set)?,
         Kind::CloseSession(_) => {}
         Kind::Withheld(failure) => return Err(failure.into()),
     }
     if let Some(draft) = draft {
         draft.take(edit, &mut outcome)?;
     }
+    if let Some(entry) = operation.audit.filter(|_| edit.header.feature_level >= SHARING_LEVEL) {
+        audit_log::append(&mut edit.writer, &mut edit.header.audit_entries, *entry)?;
+    }
     if is_noted {
         let inode = outcome.inodes.last().map_or(0, |inode| inode.id);
         outcome.applied.push(Applied { request: caller.request, inode });
     }
     session.write_leases -= std::mem::take(&mut edit.ended_write_leases);
+    if session.write_leases == 0 {
+        session.late_files = 0;
+    }
     outcome.names = std::mem::take(&mut edit.named);
     outcome.inodes.iter().for_each(|inode| _ = edit.saved.remove(&inode.id));
     outcome.changed = std::mem::take(&mut edit.saved).into_values().collect();

@@ -2,14 +2,14 @@
 
 use sluicefs_proto::limits::MAX_LINKS;
 use sluicefs_proto::message::{
-    Caller, Code, Create, Entry, Inode, Link, Naming, Remove, Rename, Session, mode,
+    Caller, Code, Create, Entry, Inode, Link, Naming, Remove, Rename, Session, Usage, mode,
 };
 use sluicefs_proto::posix::attributes;
 use sluicefs_raft::{Result, Rows};
 
 use super::edit::Edit;
 use super::usage::Delta;
-use super::{access, keys, links, sessions, write_leases};
+use super::{access, keys, links, quotas, sessions, write_leases};
 use crate::refusal::{Checked, require};
 use crate::table::Table;
 
@@ -34,6 +34,7 @@ pub fn create(edit: &mut Edit, caller: &Caller, session: &Session, op: Create) -
     check_free(rows, parent.id, &op.name)?;
     let mut inode = attributes::new_inode(caller, &parent, &op, edit.now_ns)?;
     check_unused(rows, session, op.inode)?;
+    quotas::check(edit, std::slice::from_ref(&inode), Usage { bytes: 0, files: 1 })?;
 
     inode.data_version = edit.index;
     edit.save(&mut inode)?;
@@ -50,6 +51,8 @@ pub fn link(edit: &mut Edit, caller: &Caller, op: Link) -> Checked<Inode> {
     require(!inode.is_directory(), Code::NotPermitted)?;
     require(inode.links > 0, Code::NotFound)?;
     require(inode.links < MAX_LINKS, Code::TooManyLinks)?;
+    // It counts there as soon as its first name goes.
+    quotas::check_move(edit, &inode, parent.id)?;
 
     links::add(edit, &mut inode, parent.id)?;
     edit.save(&mut inode)?;
@@ -90,6 +93,9 @@ pub fn rename(edit: &mut Edit, caller: &Caller, op: Rename) -> Checked<Vec<Inode
             check_replaceable(rows, inode, moved.is_directory())?;
         }
         None => {}
+    }
+    for (inode, directory) in published.iter().zip([to.id, from.id]) {
+        quotas::check_move(edit, inode, directory)?;
     }
     write_leases::report_losses(edit, [from.id, to.id], &published)?;
 

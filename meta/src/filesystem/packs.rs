@@ -3,16 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use sluicefs_proto::limits::{MAX_PACK_DIRECTORIES, MAX_PACK_FILES, SMALL_FILE_BYTES};
-use sluicefs_proto::message::{Code, Entry, Inode, Pack, PackedFile, PackedRemoval, Session, mode};
+use sluicefs_proto::message::{
+    Code, Entry, Inode, Outcome, Pack, PackedFile, PackedRemoval, Session, mode,
+};
 use sluicefs_proto::posix::{acl, attributes};
 
 use super::edit::Edit;
 use super::usage::Delta;
-use super::{access, extents, keys, links, names, sessions, stripes, write_leases};
+use super::{access, extents, keys, links, names, quotas, sessions, stripes, write_leases};
 use crate::refusal::{Checked, require};
 
-/// Returns the session's reserve.
-pub fn record(edit: &mut Edit, session: &mut Session, mut op: Pack) -> Checked<u64> {
+/// The files have been closed already, so a quota refuses them only past what their client was
+/// allowed to have pending.
+pub fn record(edit: &mut Edit, session: &mut Session, mut op: Pack) -> Checked<Outcome> {
     require(op.files.len() + op.removals.len() <= MAX_PACK_FILES, Code::Invalid)?;
     let mut directories = leased_directories(edit, session, &op)?;
     op.stripes.iter_mut().try_for_each(|stripe| stripes::admit(edit, stripe))?;
@@ -22,6 +25,12 @@ pub fn record(edit: &mut Edit, session: &mut Session, mut op: Pack) -> Checked<u
     let added_bytes: u64 = op.files.iter().map(|file| file.attributes().size).sum();
     let unreserved_bytes = added_bytes.saturating_sub(session.reserved_bytes);
     require(unreserved_bytes <= edit.free_quota_bytes()?, Code::QuotaExceeded)?;
+    let is_late = is_late(edit, session, &op, added_bytes)?;
+    let late_files = session.late_files as usize + if is_late { op.files.len() } else { 0 };
+    require(
+        !is_late || unreserved_bytes == 0 && late_files <= quotas::MAX_LATE_FILES,
+        Code::QuotaExceeded,
+    )?;
 
     op.stripes.iter().try_for_each(|stripe| stripes::add(edit, stripe))?;
     let mut newest_ns = BTreeMap::<u64, i64>::new();
@@ -51,8 +60,28 @@ pub fn record(edit: &mut Edit, session: &mut Session, mut op: Pack) -> Checked<u
         edit.save_as_it_is(directory)?;
     }
     write_leases::spend(edit, session, added_bytes);
-    write_leases::top_up(edit, session, op.reserve_bytes)?;
-    Ok(session.reserved_bytes)
+    session.late_files = late_files.try_into().expect("they have been limited");
+    if !is_late {
+        write_leases::top_up(edit, session, op.reserve_bytes)?;
+    }
+    Ok(Outcome {
+        reserved_bytes: Some(session.reserved_bytes),
+        is_near_quota: is_late,
+        ..Outcome::default()
+    })
+}
+
+/// Whether the session has come near a quota, or would with this pack.
+fn is_late(edit: &mut Edit, session: &Session, op: &Pack, added_bytes: u64) -> Checked<bool> {
+    if edit.header.quotas > 0 {
+        let files = op.files.iter().map(PackedFile::attributes);
+        for (uid, parent) in BTreeSet::from_iter(files.map(|file| (file.uid, file.parent))) {
+            if quotas::is_near(edit, uid, parent, added_bytes.max(op.reserve_bytes))? {
+                return Ok(true);
+            }
+        }
+    }
+    Ok(session.late_files > 0)
 }
 
 fn leased_directories(edit: &Edit, session: &Session, op: &Pack) -> Checked<BTreeMap<u64, Inode>> {
@@ -63,7 +92,9 @@ fn leased_directories(edit: &Edit, session: &Session, op: &Pack) -> Checked<BTre
     let parents: BTreeSet<u64> = names.into_iter().map(|(parent, _)| parent).collect();
     require(parents.len() <= MAX_PACK_DIRECTORIES, Code::Invalid)?;
     let read = |parent| {
-        require(write_leases::is_held(edit, session.id, parent)?, Code::Fenced)?;
+        let lease = write_leases::held(edit, session.id, parent)?.ok_or(Code::Fenced)?;
+        let gains = || op.files.iter().any(|file| file.attributes().parent == parent);
+        require(!lease.only_removes || !gains(), Code::QuotaExceeded)?;
         Ok((parent, access::directory(edit.rows(), parent)?))
     };
     parents.into_iter().map(read).collect()

@@ -16,8 +16,8 @@ use sluicefs_raft::{Result, Rows};
 use super::order::{self, promises};
 use super::snapshots::{frozen, prune};
 use super::{
-    access, compaction, examine, expiries, extents, keys, locks, names, policies, sets, upkeep,
-    xattrs,
+    access, accounts, compaction, examine, expiries, extents, keys, locks, names, policies, quotas,
+    sets, upkeep, xattrs,
 };
 use crate::refusal::Checked;
 use crate::table::Table;
@@ -25,19 +25,6 @@ use crate::table::Table;
 const MAP_EXTENTS: usize = 128;
 /// A listing carries the maps of small files with up to this many extents.
 const LISTED_EXTENTS: u32 = 2;
-
-pub fn is_for_nodes(kind: &Kind) -> bool {
-    matches!(
-        kind,
-        Kind::GetGarbage(_)
-            | Kind::Judge(_)
-            | Kind::ListStripes(_)
-            | Kind::ListCandidates(_)
-            | Kind::ListReferences(_)
-            | Kind::GetScrubMark(_)
-            | Kind::ListReceipts(_)
-    )
-}
 
 /// A summary is left for the service to add the group's members to.
 pub fn answer(rows: &dyn Rows, query: Query) -> Checked<Answer> {
@@ -97,12 +84,21 @@ fn answer_from(
             sets: sets::in_use(rows)?,
             retired_devices: sets::retired(rows)?,
             promised_bytes: header.promised_bytes,
+            quota_files: quotas::account(rows, &header, InodeId::ROOT.0, 0)?.limits().files,
+            has_quotas: header.quotas > 0,
+            feature_level: header.feature_level,
             freeing: prune::is_due(&header)
                 || rows.any(&keys::orphans().all())?
                 || rows.any(&keys::dead_stripes().all())?
                 || rows.any(&keys::thinned_stripes().all())?,
             ..Summary::default()
         }),
+        Kind::GetUsage(ask) => {
+            Answer::Accounts(accounts::of_directory(rows, &header, caller, ask)?)
+        }
+        Kind::ListOwners(ask) => Answer::Accounts(accounts::of_owners(rows, &header, ask.from)?),
+        Kind::ListQuotas(_) => Answer::Accounts(accounts::with_quotas(rows, &header)?),
+        Kind::GetQuotas(ask) => Answer::Accounts(accounts::applying(rows, caller, ask.inode)?),
         Kind::Examine(ask) => Answer::Examination(examine::page(rows, caller, &ask)?),
         Kind::ListPromises(ask) => Answer::Promises(promises::list(rows, session, ask)?),
         Kind::GetOrder(_) => {

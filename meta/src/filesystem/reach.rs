@@ -78,6 +78,8 @@ impl Reach {
             // No lease covers an expiry, and a map with a promised stripe fails its reader too.
             Kind::SetExpiry(_) | Kind::Deliver(_) | Kind::Forfeit(_) | Kind::Seal(_) => {}
             Kind::AcceptLoss(_) | Kind::SetPolicy(_) => {}
+            // Files that are pending must count before a limit does.
+            Kind::SetQuota(_) => reach.reads_all = true,
             Kind::TakeSnapshot(op) => {
                 reach.reads_all = true;
                 reach.touches.extend((!op.name.is_empty()).then_some(SNAPSHOTS));

@@ -5,24 +5,28 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use prost::Message;
-use sluicefs_proto::id::{FilesystemId, NodeId, SessionId, StripeId};
+use sluicefs_proto::id::{FilesystemId, NodeId, SessionId, StripeId, TokenId};
 use sluicefs_proto::limits::{MAX_BATCH_OPERATIONS, SESSION_TERM, STRIPE_RANGE, TICKET_TERM};
 use sluicefs_proto::message::filesystem_command::Change;
 use sluicefs_proto::message::query::Kind;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{
-    Code, Done, Filesystem, FilesystemCommand, Lock, Query, RenewSession, Renewal, Session, Watch,
+    Clients as ClientList, Code, Done, Filesystem, FilesystemCommand, Lock, Query, RenewSession,
+    Renewal, Scope, Session, Watch,
 };
-use sluicefs_proto::ticket::{Rights, Ticket, TicketKey};
+use sluicefs_proto::ticket::{Holder, Rights, Ticket, TicketKey};
 use sluicefs_raft::{Members, Result};
 
+use super::clients::Clients;
 use super::coherence::{Coherence, Wait, header};
 use super::order::{self, promises};
 use super::steward::{Steward, withhold_growth};
-use super::{keys, locks, query};
+use super::{admission, keys, locks, query, scope, sessions};
+use crate::access::{Sender, rooting};
+use crate::audit_log;
 use crate::refusal::{Checked, require};
-use crate::service::{Plan, Sender, Service, View, nodes_only, wrong_group};
+use crate::service::{Plan, Service, View, wrong_group};
 use crate::table::Table;
 
 pub struct FilesystemService {
@@ -33,21 +37,40 @@ pub struct FilesystemService {
     renewed: BTreeMap<u64, Duration>,
     coherence: Coherence,
     steward: Steward,
+    clients: Clients,
     /// The nodes that this one has been told to write off, and that the filesystem has known.
     written_off: Vec<NodeId>,
 }
 
 impl FilesystemService {
     pub fn new(record: Filesystem, ticket_key: TicketKey, mut written_off: Vec<NodeId>) -> Self {
-        let (renewed, coherence, steward) = Default::default();
+        let (renewed, coherence, steward, clients) = Default::default();
         written_off.retain(|node| !record.earlier_nodes.contains(&node.0));
-        Self { record, ticket_key, renewed, coherence, steward, written_off }
+        Self { record, ticket_key, renewed, coherence, steward, clients, written_off }
     }
 
     fn session(&mut self, view: &View, id: u64) -> Checked<Session> {
         let session = view.rows.read(&keys::sessions().number(id))?.ok_or(Code::SessionExpired)?;
         self.coherence.admit(&session);
         Ok(session)
+    }
+
+    /// The state machine does the same for a batch, since the session may be newer than these rows.
+    fn check_holder(&self, view: &View, sender: &Sender, ask: &Ask) -> Checked<()> {
+        let Some(asker) = sender.token().filter(|token| token.id != 0) else { return Ok(()) };
+        let session = match ask {
+            Ask::Batch(batch) => batch.session,
+            Ask::Query(query) if query.session != 0 => query.session,
+            Ask::RenewSession(renew) => renew.session,
+            Ask::Watch(watch) => watch.session,
+            _ => return Ok(()),
+        };
+        let token = match self.clients.token_of(session) {
+            Some(token) => Some(token),
+            None => view.rows.read(&keys::sessions().number(session))?.map(|it| it.token),
+        };
+        let scope = Some(Scope { token: asker.id, ..Scope::default() });
+        token.map_or(Ok(()), |token| sessions::check_holder(token, scope))
     }
 
     /// It only takes leases away, so it needs no quorum.
@@ -89,14 +112,24 @@ impl FilesystemService {
         Ok(Plan::Hold(ask))
     }
 
-    fn answer(&mut self, view: &View, query: Query) -> Checked<Plan> {
+    fn answer(&mut self, view: &View, sender: &Sender, mut query: Query) -> Checked<Plan> {
         if let Some(wait) = self.wait_of(view, &query)? {
             return self.hold(view, wait, Ask::Query(query));
+        }
+        let root = sender.token().map_or(0, |token| token.directory);
+        if let Some(subject) = query.kind.as_mut().and_then(rooting::subject) {
+            scope::check(view.rows, root, *subject)?;
         }
         let (session, mut answer) = (query.session, query::answer(view.rows, query.clone())?);
         match &mut answer {
             Answer::Summary(summary) => {
                 (summary.leader, summary.voters) = (view.leader.0, view.voters());
+            }
+            Answer::Expiries(page) if root != 0 => {
+                for expiry in std::mem::take(&mut page.expiries) {
+                    page.expiries
+                        .extend(scope::contains(view.rows, root, expiry.parent)?.then_some(expiry));
+                }
             }
             Answer::Listing(listing) => {
                 let warden = &mut self.coherence.warden;
@@ -110,20 +143,26 @@ impl FilesystemService {
         Ok(Plan::Answer(answer))
     }
 
-    fn renew(&mut self, view: &View, renew: RenewSession) -> Checked<Renewal> {
+    fn renew(&mut self, view: &View, sender: &Sender, renew: RenewSession) -> Checked<Renewal> {
         let session = self.session(view, renew.session)?;
         let renewed = self.renewed.entry(session.id).or_insert(view.tenure);
         // Its expiry may be in the log already, so it can't be promised another term.
         require(!has_lapsed(view, *renewed), Code::Busy)?;
         *renewed = view.tenure;
+        self.clients.renew(view.now, sender, &session, &renew);
 
+        let token = sender.token().filter(|token| token.id != 0);
+        let holder = token
+            .map_or(Holder::Session(SessionId(session.id)), |it| Holder::Token(TokenId(it.id)));
+        let rights =
+            if token.is_some_and(|token| token.read_only) { Rights::Read } else { Rights::Write };
         let expires_unix_ms =
             u64::try_from((view.now + TICKET_TERM).as_millis()).unwrap_or(u64::MAX);
         let sign = |&first: &u64| {
             let ticket = Ticket {
                 filesystem: FilesystemId(self.record.id),
-                session: SessionId(session.id),
-                rights: Rights::Write,
+                holder,
+                rights,
                 stripes: StripeId(first)..StripeId(first + STRIPE_RANGE),
                 expires_unix_ms,
             };
@@ -139,6 +178,11 @@ impl FilesystemService {
         }
         Ok(Renewal {
             order,
+            bytes_per_second: self.clients.share(
+                view.now,
+                &session,
+                token.map_or(0, |it| it.bytes_per_second),
+            ),
             index: view.applied_index,
             newest_orphan: header.newest_orphan,
             placement_version: header.placement_version,
@@ -153,8 +197,7 @@ fn has_lapsed(view: &View, renewed: Duration) -> bool {
 }
 
 fn command(view: &View, change: Change) -> Vec<u8> {
-    let unix_ns = i64::try_from(view.now.as_nanos()).unwrap_or(i64::MAX);
-    FilesystemCommand { unix_ns, change: Some(change) }.encode_to_vec()
+    FilesystemCommand { unix_ns: view.unix_ns(), change: Some(change) }.encode_to_vec()
 }
 
 impl Service for FilesystemService {
@@ -162,16 +205,28 @@ impl Service for FilesystemService {
         self.renewed.clear();
         self.coherence = Coherence::new(term);
         self.steward = Steward::default();
+        self.clients = Clients::default();
     }
 
-    fn plan(&mut self, view: &View, sender: Sender, ask: Ask) -> Checked<Plan> {
-        let change = match ask {
-            Ask::OpenSession(open) => {
-                if open.shift {
-                    nodes_only(sender)?;
-                }
-                Change::OpenSession(open)
+    fn receive(&mut self, view: &View, sender: &Sender, ask: &mut Ask) -> Checked<()> {
+        self.check_holder(view, sender, ask)?;
+        admission::admit(view, sender, ask)?;
+        match ask {
+            Ask::Query(Query { session, caller: Some(caller), .. }) => {
+                self.clients.count_operation(*session, caller.uid)
             }
+            Ask::Batch(batch) => {
+                let callers = batch.operations.iter().flat_map(|operation| &operation.caller);
+                callers.for_each(|caller| self.clients.count_operation(batch.session, caller.uid));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn plan(&mut self, view: &View, _: &Sender, ask: Ask) -> Checked<Plan> {
+        let change = match ask {
+            Ask::OpenSession(open) => Change::OpenSession(open),
             Ask::Batch(mut batch) => {
                 require(batch.operations.len() <= MAX_BATCH_OPERATIONS, Code::Invalid)?;
                 if self.steward.is_full(view) {
@@ -183,10 +238,9 @@ impl Service for FilesystemService {
                 Change::Batch(batch)
             }
             Ask::Watch(watch) => return self.watch(view, watch),
-            Ask::Upkeep(upkeep) => nodes_only(sender).map(|()| Change::Upkeep(upkeep))?,
+            Ask::Upkeep(upkeep) => Change::Upkeep(upkeep),
             // Neither needs a quorum: they only set work going, which makes its own checks.
             Ask::Tend(tend) => {
-                nodes_only(sender)?;
                 let header = view.rows.read(&keys::header())?.ok_or(Code::Busy)?;
                 let duties = self.steward.tend(view, self.record.id, &header, tend)?;
                 return Ok(Plan::Answer(Answer::Duties(duties)));
@@ -196,26 +250,33 @@ impl Service for FilesystemService {
                 return Ok(Plan::Answer(Answer::Done(Done {})));
             }
             Ask::Query(ref query) => {
-                if query.kind.as_ref().is_some_and(query::is_for_nodes) {
-                    nodes_only(sender)?;
-                }
                 return match self.wait_of(view, query)? {
                     Some(wait) => self.hold(view, wait, ask),
                     None => Ok(Plan::Read(ask)),
                 };
             }
-            Ask::RenewSession(_) => return Ok(Plan::Read(ask)),
+            Ask::RenewSession(_) | Ask::ListAudit(_) | Ask::ListClients(_) => {
+                return Ok(Plan::Read(ask));
+            }
             _ => return Err(wrong_group()),
         };
         Ok(Plan::Propose(command(view, change)))
     }
 
-    fn read(&mut self, view: &View, ask: Ask) -> Checked<Plan> {
-        match ask {
-            Ask::Query(query) => self.answer(view, query),
-            Ask::RenewSession(renew) => Ok(Plan::Answer(Answer::Renewal(self.renew(view, renew)?))),
-            _ => Err(wrong_group()),
-        }
+    fn read(&mut self, view: &View, sender: &Sender, ask: Ask) -> Checked<Plan> {
+        self.check_holder(view, sender, &ask)?;
+        Ok(Plan::Answer(match ask {
+            Ask::Query(query) => return self.answer(view, sender, query),
+            Ask::RenewSession(renew) => Answer::Renewal(self.renew(view, sender, renew)?),
+            Ask::ListAudit(list) => {
+                Answer::AuditEntries(audit_log::list(view.rows, header(view)?.audit_entries, list)?)
+            }
+            Ask::ListClients(_) => {
+                let sessions = view.rows.list(&keys::sessions().all(), usize::MAX)?;
+                Answer::Clients(ClientList { clients: self.clients.list(view.now, &sessions) })
+            }
+            _ => return Err(wrong_group()),
+        }))
     }
 
     fn may_answer(&mut self, view: &View, answer: &mut Answer, fresh: bool) -> Result<bool> {
@@ -252,9 +313,15 @@ impl Service for FilesystemService {
         let renewed = |id| (id, self.renewed.get(&id).copied().unwrap_or(view.tenure));
         self.renewed = sessions.iter().map(|session| renewed(session.id)).collect();
         self.coherence.tidy(view, &header, |session| self.renewed.contains_key(&session))?;
+        self.clients.retain(|session| self.renewed.contains_key(&session));
+        let raise = self.steward.new_feature_level(&header).map(Change::RaiseFeatureLevel);
         let lapsed = self.renewed.iter().filter(|(_, renewed)| has_lapsed(view, **renewed));
         let steps = self.coherence.warden.chores(view, &header)?.into_iter().map(Change::TendOrder);
-        let changes = lapsed.map(|(&id, _)| Change::ExpireSession(id)).chain(replan).chain(steps);
+        let changes = lapsed
+            .map(|(&id, _)| Change::ExpireSession(id))
+            .chain(replan)
+            .chain(raise)
+            .chain(steps);
         Ok(changes.map(|change| command(view, change)).collect())
     }
 

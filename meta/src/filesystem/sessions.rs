@@ -3,7 +3,7 @@
 use sluicefs_proto::id::{INODE_LIMIT, STRIPE_LIMIT};
 use sluicefs_proto::limits::{INODE_RANGE, STRIPE_RANGE};
 use sluicefs_proto::message::{
-    Batch, Code, Failure, FilesystemHeader, Grant, OpenSession, Pointer, Session,
+    Batch, Code, Failure, FilesystemHeader, Grant, OpenSession, Pointer, Scope, Session,
 };
 use sluicefs_raft::{Result, Rows};
 
@@ -16,20 +16,30 @@ use crate::table::Table;
 /// A grant beyond this many ranges of one kind takes the oldest away.
 const MAX_RANGES: usize = 4;
 
+/// A session's id is no secret, and with another's session one could act with its rights.
+pub fn check_holder(token: u64, asker: Option<Scope>) -> Checked<()> {
+    if asker.is_none_or(|scope| scope.token == token) {
+        return Ok(());
+    }
+    Err(Failure::new(Code::NotPermitted, "the session is another token's").into())
+}
+
 pub fn open(
     edit: &mut Edit,
-    OpenSession { nonce, caches, shift, lineage, drainer, order }: OpenSession,
+    OpenSession { nonce, caches, shift, lineage, drainer, order, scope }: OpenSession,
 ) -> Checked<Session> {
     if let Some(Pointer { id }) = edit.rows().read(&keys::session_by_nonce(nonce))? {
-        return Ok(edit.rows().read_linked(&keys::sessions().number(id))?);
+        let session = edit.rows().read_linked(&keys::sessions().number(id))?;
+        return check_holder(session.token, scope).map(|()| session);
     }
-    drainer.iter().try_for_each(|drainer| promises::check_drainer(edit.rows(), drainer))?;
+    drainer.iter().try_for_each(|drainer| promises::check_drainer(edit.rows(), drainer, scope))?;
     let mut session = Session {
         id: edit.index,
         nonce,
         caches,
         lineage,
         passed: edit.index,
+        token: scope.unwrap_or_default().token,
         ..Session::default()
     };
     if shift {

@@ -55,6 +55,11 @@ impl Steward {
         })
     }
 
+    /// The cluster's, if the group has yet to follow it.
+    pub fn new_feature_level(&self, header: &FilesystemHeader) -> Option<u32> {
+        Some(self.cluster.as_ref()?.feature_level).filter(|&level| level > header.feature_level)
+    }
+
     pub fn report(&mut self, damage: Damage) {
         if self.reports.len() < MAX_REPORTS {
             self.reports.insert((damage.stripe, damage.chunk));

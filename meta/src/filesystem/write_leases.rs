@@ -8,13 +8,14 @@ use std::collections::BTreeMap;
 use sluicefs_proto::id::InodeId;
 use sluicefs_proto::limits::{MAX_RESERVED_BYTES, MAX_WRITE_LEASES};
 use sluicefs_proto::message::{
-    Caller, Code, Failure, FilesystemHeader, Inode, ReturnWriteLeases, Session, WriteLease, mode,
+    Caller, Code, Failure, FilesystemHeader, Inode, Outcome, ReturnWriteLeases, Session,
+    WriteLease, mode,
 };
 use sluicefs_raft::{Result, Rows};
 
 use super::edit::Edit;
 use super::reach::Reach;
-use super::{access, keys};
+use super::{access, keys, quotas};
 use crate::refusal::{Checked, require};
 use crate::table::Table;
 
@@ -36,8 +37,8 @@ fn replace(edit: &mut Edit, old: WriteLease, new: WriteLease) -> Result<()> {
     if is_stored(new) { edit.writer.put(&key, &new) } else { edit.writer.delete(&key) }
 }
 
-pub fn is_held(edit: &Edit, session: u64, directory: u64) -> Result<bool> {
-    Ok(read(edit.rows(), &edit.header, directory)?.session == session)
+pub fn held(edit: &Edit, session: u64, directory: u64) -> Result<Option<WriteLease>> {
+    Ok(Some(read(edit.rows(), &edit.header, directory)?).filter(|lease| lease.session == session))
 }
 
 /// The lease on the directory, if another session has it.
@@ -75,22 +76,28 @@ pub fn in_the_way(
     Ok(found)
 }
 
-/// Returns the session's reserve.
+/// Near a quota, only a lease for removals is granted, which is one with no reserve.
 pub fn take(
     edit: &mut Edit,
     caller: &Caller,
     session: &mut Session,
     directory: &Inode,
     reserve_bytes: u64,
-) -> Checked<u64> {
+) -> Checked<Outcome> {
     access::check(caller, directory, mode::WRITE | mode::EXECUTE)?;
     let old = read(edit.rows(), &edit.header, directory.id)?;
     let room = (session.write_leases as usize) < MAX_WRITE_LEASES;
     require(old.session == session.id || old.session == 0 && room, Code::Contended)?;
+    let is_near_quota = quotas::is_near(edit, caller.uid, directory.id, reserve_bytes)?;
+    require(session.late_files == 0 && (reserve_bytes == 0 || !is_near_quota), Code::Contended)?;
     require(top_up(edit, session, reserve_bytes)?, Code::Contended)?;
     session.write_leases += u32::from(old.session == 0);
-    replace(edit, old, WriteLease { session: session.id, ..old })?;
-    Ok(session.reserved_bytes)
+    replace(edit, old, WriteLease { session: session.id, only_removes: is_near_quota, ..old })?;
+    Ok(Outcome {
+        reserved_bytes: Some(session.reserved_bytes),
+        is_near_quota,
+        ..Outcome::default()
+    })
 }
 
 /// Brings the session's reserve up to `bytes`, if that leaves as much quota again for the others.

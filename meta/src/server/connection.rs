@@ -1,6 +1,7 @@
 //! The control port. Whatever is wrong with a connection ends that connection alone.
 
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,12 +9,11 @@ use bytes::Bytes;
 use futures::{SinkExt, StreamExt};
 use prost::Message;
 use sluicefs_proto::id::{GroupId, NodeId};
-use sluicefs_proto::limits::{
-    MAX_FRAME_BYTES, MAX_HELLO_BYTES, MAX_REQUEST_BYTES, PROTOCOL_VERSION,
-};
+use sluicefs_proto::limits::{MAX_FRAME_BYTES, MAX_HELLO_BYTES, MAX_REQUEST_BYTES};
 use sluicefs_proto::message::call::Kind;
 use sluicefs_proto::message::response::Answer;
-use sluicefs_proto::message::{Call, Code, Failure, Hello, Response};
+use sluicefs_proto::message::{Call, Code, Failure, Response};
+use sluicefs_proto::tls::is_a_nodes;
 use tokio::io::{ReadHalf, WriteHalf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
@@ -22,9 +22,8 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 use tokio_util::codec::{FramedRead, FramedWrite, LengthDelimitedCodec};
 
-use super::credentials::is_admin_token;
 use super::host::Host;
-use crate::service::Sender;
+use super::visitor::{self, Visitor};
 
 const MAX_CONNECTIONS: usize = 16_384;
 /// Past this many unanswered requests, a connection is not read.
@@ -53,13 +52,7 @@ impl Responder {
     }
 }
 
-pub async fn accept(
-    listener: TcpListener,
-    acceptor: TlsAcceptor,
-    secret: Vec<u8>,
-    host: Arc<Host>,
-) {
-    let secret = Arc::<[u8]>::from(secret);
+pub async fn accept(listener: TcpListener, acceptor: TlsAcceptor, host: Arc<Host>) {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let (socket, peer) = match listener.accept().await {
@@ -70,10 +63,14 @@ pub async fn accept(
                 continue;
             }
         };
+        let address = peer.ip().to_canonical();
+        if !host.gate.allows(address) {
+            continue;
+        }
         let Ok(slot) = Arc::clone(&slots).try_acquire_owned() else { continue };
-        let (acceptor, secret, host) = (acceptor.clone(), Arc::clone(&secret), Arc::clone(&host));
+        let (acceptor, host) = (acceptor.clone(), Arc::clone(&host));
         tokio::spawn(async move {
-            if let Err(error) = serve(socket, &acceptor, &secret, &host).await {
+            if let Err(error) = serve(socket, address, &acceptor, &host).await {
                 tracing::debug!("the control connection from {peer} ended: {error}");
             }
             drop(slot);
@@ -83,13 +80,17 @@ pub async fn accept(
 
 async fn serve(
     socket: TcpStream,
+    address: IpAddr,
     tls: &TlsAcceptor,
-    secret: &[u8],
     host: &Arc<Host>,
 ) -> io::Result<()> {
     sluicefs_fabric::tcp::tune(&socket)?;
     let stream = timeout(GREETING_TIMEOUT, tls.accept(socket)).await??;
-    let certified = stream.get_ref().1.peer_certificates().is_some();
+    let certified = stream
+        .get_ref()
+        .1
+        .peer_certificates()
+        .is_some_and(|chain| chain.first().is_some_and(is_a_nodes));
     let (reader, writer) = tokio::io::split(stream);
     let mut reader = FramedRead::new(reader, super::frames());
     let writer = FramedWrite::new(writer, super::frames());
@@ -98,41 +99,24 @@ async fn serve(
     let Kind::Hello(hello) = timeout(GREETING_TIMEOUT, next_call(&mut reader)).await?? else {
         return Err(violation("the first call was no hello"));
     };
-    let sender = match admit(&hello, certified, secret) {
-        Ok(sender) => sender,
+    let visitor = match Visitor::admit(&host.gate, &hello, certified, address).await {
+        Ok(Some(visitor)) => visitor,
+        Ok(None) => return Err(violation("this node can't tell yet whether its token is good")),
         Err(failure) => return timeout(GREETING_TIMEOUT, refuse(reader, writer, failure)).await?,
     };
-    reader.decoder_mut().set_max_frame_length(match sender {
-        Sender::Client => MAX_REQUEST_BYTES,
-        Sender::Node => MAX_FRAME_BYTES,
+    reader.decoder_mut().set_max_frame_length(if certified {
+        MAX_FRAME_BYTES
+    } else {
+        MAX_REQUEST_BYTES
     });
 
-    if sender == Sender::Node
-        && let Ok(address) = hello.control_address.parse()
-    {
+    if certified && let Ok(address) = hello.control_address.parse() {
         host.addresses.set(NodeId(hello.node), address);
     }
     let (responses, queued) = mpsc::unbounded_channel();
     tokio::select! {
-        ended = read_calls(reader, sender, NodeId(hello.node), responses, host) => ended,
+        ended = read_calls(reader, visitor, NodeId(hello.node), responses, host) => ended,
         ended = write_responses(writer, queued) => ended,
-    }
-}
-
-fn admit(hello: &Hello, certified: bool, secret: &[u8]) -> Result<Sender, Failure> {
-    if hello.protocol_version != PROTOCOL_VERSION {
-        let detail = format!(
-            "the node speaks protocol {PROTOCOL_VERSION}, not {}; upgrade the older side",
-            hello.protocol_version
-        );
-        Err(Failure::new(Code::Unsupported, detail))
-    } else if certified {
-        Ok(Sender::Node)
-    } else if is_admin_token(secret, &hello.token) {
-        Ok(Sender::Client)
-    } else {
-        let detail = "the cluster refused the token; check `token` in the client's config";
-        Err(Failure::new(Code::Unauthenticated, detail))
     }
 }
 
@@ -154,7 +138,7 @@ async fn next_call(reader: &mut Reader) -> io::Result<Kind> {
 
 async fn read_calls(
     mut reader: Reader,
-    sender: Sender,
+    mut visitor: Visitor,
     node: NodeId,
     responses: mpsc::UnboundedSender<Queued>,
     host: &Arc<Host>,
@@ -165,13 +149,18 @@ async fn read_calls(
             Kind::Request(request) => {
                 let slot = Arc::clone(&slots).acquire_owned().await.expect("it is never closed");
                 let responder = Responder { id: request.id, responses: responses.clone(), slot };
-                match request.ask {
-                    Some(ask) => host.request(GroupId(request.group), sender, ask, responder),
-                    None => responder.respond(Code::Unsupported.into()),
+                // It hears why when it connects again.
+                let sender = visitor.sender(&host.gate).map_err(violation)?;
+                match sender.ok_or(Code::NotLeader).and_then(|it| visitor::unwrap(it, request.ask))
+                {
+                    Ok((sender, ask)) => {
+                        host.request(GroupId(request.group), sender, ask, responder)
+                    }
+                    Err(code) => responder.respond(code.into()),
                 }
             }
             // Only nodes may reach the parser of Raft's own messages.
-            Kind::Raft(raft) if sender == Sender::Node => {
+            Kind::Raft(raft) if visitor.is_node() => {
                 host.deliver(GroupId(raft.group), node, raft.message);
             }
             Kind::Raft(_) | Kind::Hello(_) => return Err(violation("a call out of place")),

@@ -11,16 +11,17 @@ use crossbeam::channel::{self, Receiver, RecvTimeoutError, TrySendError};
 use parking_lot::{Mutex, RwLock};
 use sluicefs_proto::id::{FilesystemId, GroupId, NodeId};
 use sluicefs_proto::message::request::Ask;
-use sluicefs_proto::message::{Code, Filesystem};
+use sluicefs_proto::message::response::Answer;
+use sluicefs_proto::message::{Code, Failure, Filesystem};
 use sluicefs_proto::ticket::TicketKey;
 use sluicefs_raft::{Log, LogWrite, ReplicaConfig, Storage, TICK};
 
 use super::connection::Responder;
 use super::link::Links;
-use super::{BenchRequest, ServerError};
+use super::{BenchRequest, Gate, ServerError};
+use crate::access::{Sender, rights};
 use crate::addresses::Addresses;
 use crate::group::{Group, Output, Role};
-use crate::service::Sender;
 
 const INBOX_INPUTS: usize = 4096;
 /// Inputs that share one drive, and so one log write and one round of heartbeats.
@@ -32,6 +33,8 @@ enum Input {
     Persisted(u64),
     Failed(sluicefs_raft::Error),
     Stop,
+    /// Stop with no checkpoint.
+    Discard,
 }
 
 pub struct Running {
@@ -46,6 +49,9 @@ pub struct Host {
     pub written_off: Vec<NodeId>,
     /// The filesystems whose groups this node has had no part in.
     pub unopened: Mutex<BTreeMap<GroupId, Filesystem>>,
+    /// As in [`Output::Survivors`].
+    pub survivors: Mutex<(Vec<GroupId>, GroupId)>,
+    pub gate: Gate,
     pub storage: Storage,
     pub ticket_key: TicketKey,
     pub groups: RwLock<BTreeMap<GroupId, Running>>,
@@ -93,6 +99,11 @@ impl Host {
     }
 
     pub fn request(&self, group: GroupId, sender: Sender, ask: Ask, responder: Responder) {
+        if let (Ask::Bench(_), Some(token)) = (&ask, sender.token())
+            && let Err(failure) = rights::check_request(token, group, &ask)
+        {
+            return responder.respond(Answer::Failure(failure));
+        }
         if let Ask::Bench(bench) = ask {
             let sent = self.benches.try_send((bench, Box::new(|answer| responder.respond(answer))));
             if let Err(
@@ -105,7 +116,12 @@ impl Host {
         }
         let groups = self.groups.read();
         let Some(running) = groups.get(&group) else {
-            return responder.respond(Code::NotLeader.into());
+            let deleted = Failure::new(Code::Stale, "the filesystem has been deleted");
+            return responder.respond(if self.has_deleted(group) {
+                Answer::Failure(deleted)
+            } else {
+                Code::NotLeader.into()
+            });
         };
         let sent = running.inbox.try_send(Input::Request(sender, Box::new(ask), responder));
         if let Err(Input::Request(.., responder)) = sent.map_err(TrySendError::into_inner) {
@@ -114,14 +130,38 @@ impl Host {
     }
 
     pub fn deliver(self: &Arc<Self>, group: GroupId, from: NodeId, message: Vec<u8>) {
-        let joined = self.unopened.lock().remove(&group);
-        if let Some(Err(error)) = joined.map(|record| self.start_filesystem(record)) {
+        // Held while the group starts, so that it can't be missed by a deletion.
+        let mut unopened = self.unopened.lock();
+        if let Some(Err(error)) =
+            unopened.remove(&group).map(|record| self.start_filesystem(record))
+        {
             (self.on_failure)(error);
         }
+        drop(unopened);
         if let Some(running) = self.groups.read().get(&group) {
             // Raft sends again what is lost.
             let _ = running.inbox.try_send(Input::Message(from, message));
         }
+    }
+
+    fn has_deleted(&self, group: GroupId) -> bool {
+        let (living, last) = &*self.survivors.lock();
+        group != GroupId::CLUSTER && group <= *last && !living.contains(&group)
+    }
+
+    fn discard_deleted(&self) -> Result<(), ServerError> {
+        self.unopened.lock().retain(|&group, _| !self.has_deleted(group));
+        let running: Vec<_> =
+            self.groups.write().extract_if(.., |&id, _| self.has_deleted(id)).collect();
+        for (_, Running { inbox, thread }) in running {
+            let _ = inbox.send(Input::Discard);
+            thread.join().expect("a group's thread does not panic");
+        }
+        for group in self.storage.groups()?.into_iter().filter(|&group| self.has_deleted(group)) {
+            self.storage.remove(group)?;
+            tracing::info!("the metadata of filesystem {group}, which has been deleted, is freed");
+        }
+        Ok(())
     }
 
     /// The cluster group stops first, since it starts the others.
@@ -186,6 +226,7 @@ impl Runner<'_> {
                     Input::Persisted(number) => self.group.handle_persisted(number),
                     Input::Failed(error) => return Err(error.into()),
                     Input::Stop => return Ok(self.group.checkpoint()?),
+                    Input::Discard => return Ok(()),
                 }
             }
             if Instant::now() >= next_tick {
@@ -210,6 +251,11 @@ impl Runner<'_> {
             Output::Persist(write) => drop(self.writes.send(write)),
             Output::Answer { token, answer } => {
                 self.responders.remove(&token).expect("a token is answered once").respond(*answer);
+            }
+            Output::Roster(roster) => self.host.gate.set_roster(roster),
+            Output::Survivors { living, last } => {
+                *self.host.survivors.lock() = (living, last);
+                self.host.discard_deleted()?;
             }
             Output::Filesystem(record) => {
                 let id = FilesystemId(record.id).into();

@@ -3,8 +3,10 @@
 mod connection;
 mod credentials;
 mod folder;
+mod gate;
 mod host;
 mod link;
+mod visitor;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -26,6 +28,7 @@ use tokio_util::codec::LengthDelimitedCodec;
 
 pub use self::credentials::{Credentials, admin_token};
 pub use self::folder::Folder;
+pub use self::gate::{Gate, Refused};
 use self::host::Host;
 use crate::addresses::Addresses;
 use crate::group::{Role, Start};
@@ -43,6 +46,8 @@ pub struct ServerConfig {
     pub nodes: BTreeMap<NodeId, SocketAddr>,
     /// How nodes and clients know each other.
     pub credentials: Credentials,
+    /// Whom it lets in. It keeps that up to date with the cluster's tokens.
+    pub gate: Gate,
     /// The most memory that one group's state is cached in.
     pub cache_bytes_per_group: usize,
     /// How long a node or device may be silent before it is taken for lost.
@@ -129,9 +134,11 @@ impl Server {
             addresses,
             written_off: folder::written_off(&config.dir)?,
             unopened: parking_lot::Mutex::default(),
+            survivors: parking_lot::Mutex::default(),
             storage,
             ticket_key: TicketKey::derive(secret),
             groups: parking_lot::RwLock::default(),
+            gate: config.gate,
             benches: config.benches,
             on_failure: Box::new(on_failure),
         });
@@ -139,7 +146,7 @@ impl Server {
             GroupId::CLUSTER,
             Role::Cluster { start: Start::Resume, repair_after: config.repair_after },
         )?;
-        runtime.spawn(connection::accept(listener, acceptor, secret.clone(), Arc::clone(&host)));
+        runtime.spawn(connection::accept(listener, acceptor, Arc::clone(&host)));
         Ok(Self { host, runtime: Some(runtime) })
     }
 }

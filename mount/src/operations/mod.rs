@@ -24,7 +24,7 @@ use fuser::{
 use futures::future::OptionFuture;
 use parking_lot::Mutex;
 use sluicefs_client::{
-    Allocate, Error, File, Filesystem, InodeId, Lock, MountIdentity, NewMode, Rename,
+    Allocate, Caller, Error, File, Filesystem, InodeId, Lock, MountIdentity, NewMode, Rename,
     SetAttributes, SetXattr, Sought, channel,
 };
 
@@ -640,8 +640,15 @@ impl fuser::Filesystem for Operations {
         }
     }
 
-    fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
-        let fs = self.filesystem.clone();
-        self.dispatcher.run(request, async move { fs.space().await }, space(reply));
+    fn statfs(&self, request: &Request, inode: INodeNo, reply: ReplyStatfs) {
+        let (fs, caller) = (
+            self.filesystem.clone(),
+            Caller { uid: Process::of(request).uid, ..Caller::default() },
+        );
+        self.dispatcher.run(
+            request,
+            async move { fs.space_at(&caller, InodeId(inode.0)).await },
+            space(reply),
+        );
     }
 }

@@ -39,9 +39,10 @@ pub fn space(reply: ReplyStatfs) -> impl FnOnce(Result<Space, Errno>) {
             let block = STATFS_BLOCK_BYTES;
             let [total, free] =
                 [space.total_bytes, space.free_bytes].map(|bytes| bytes / u64::from(block));
-            let (files, name_bytes) = (space.files + STATFS_FREE_FILES, MAX_NAME_BYTES.try_into());
+            let free_files = space.free_files.unwrap_or(STATFS_FREE_FILES);
+            let (files, name_bytes) = (space.files + free_files, MAX_NAME_BYTES.try_into());
             let name_bytes = name_bytes.expect("names are short");
-            reply.statfs(total, free, free, files, STATFS_FREE_FILES, block, name_bytes, block);
+            reply.statfs(total, free, free, files, free_files, block, name_bytes, block);
         }
         Err(errno) => reply.error(errno),
     }

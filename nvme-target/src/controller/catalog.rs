@@ -15,6 +15,7 @@ use sluicefs_proto::ticket::TicketKey;
 use sluicefs_proto::volume::VOLUME_BLOCK_BYTES;
 
 use super::devices::Devices;
+use super::gate::Gate;
 use super::shared::{Controller, HostName};
 use crate::VolumeInfo;
 use crate::volume::{Export, Namespace};
@@ -34,6 +35,7 @@ pub(crate) struct Catalog {
     pub stall_timeout: Duration,
     pub ports: Vec<Port>,
     pub devices: Devices,
+    pub gate: Gate,
     /// Locked only to connect and to disconnect.
     controllers: Mutex<Controllers>,
     /// Locked for those, and by each volume's admin queues once a tick.
@@ -78,8 +80,8 @@ impl Subsystem {
 
 impl Catalog {
     pub fn new(ticket_key: TicketKey, stall_timeout: Duration, ports: Vec<Port>) -> Self {
-        let (queue, devices, controllers, volumes) = Default::default();
-        Self { ticket_key, queue, stall_timeout, ports, devices, controllers, volumes }
+        let (queue, devices, gate, controllers, volumes) = Default::default();
+        Self { ticket_key, queue, stall_timeout, ports, devices, gate, controllers, volumes }
     }
 
     pub fn open_volumes(&self) {

@@ -8,6 +8,7 @@ mod admin;
 mod authentication;
 mod catalog;
 mod devices;
+mod gate;
 mod identify;
 mod logs;
 mod shared;
@@ -20,13 +21,15 @@ use sluicefs_proto::nvme::{
     DYNAMIC_CONTROLLER_ID, FabricsCommand, ShardCommand, Sqe, Status, nvm_opcode,
 };
 use sluicefs_proto::shard::{ShardError, ShardId};
-use sluicefs_proto::ticket::Action;
+use sluicefs_proto::ticket::{Action, Holder};
 use zerocopy::FromBytes;
 
 use self::admin::AdminQueue;
 use self::authentication::Authentication;
 pub(crate) use self::catalog::Catalog;
 use self::catalog::Subsystem;
+pub use self::gate::Admission;
+use self::gate::Entrant;
 use self::shared::{HostName, IoQueue};
 use crate::volume::{Namespace, Writes};
 
@@ -62,6 +65,7 @@ impl From<Status> for Decision {
 /// The controller's end of one queue pair. Dropping an admin queue ends its controller.
 pub(crate) struct Endpoint {
     catalog: Arc<Catalog>,
+    entrant: Entrant,
     /// What its queue takes, as Identify's SGLS field gives it.
     descriptors: u32,
     role: Role,
@@ -78,9 +82,10 @@ enum Role {
 }
 
 impl Endpoint {
-    pub fn new(catalog: Arc<Catalog>, descriptors: u32) -> Self {
+    pub fn new(catalog: Arc<Catalog>, entrant: Entrant, descriptors: u32) -> Self {
         Self {
             catalog,
+            entrant,
             descriptors,
             role: Role::Unconnected,
             authentication: None,
@@ -142,7 +147,8 @@ impl Endpoint {
             (Role::Admin(admin), None) => admin.handle(sqe, data, self.descriptors, now_unix_ms),
             (Role::Io(_), Some(_)) => Status::INVALID_OPCODE.into(),
             (Role::Io(io), None) => {
-                io_command(&self.catalog, io, sqe, data, now_unix_ms).unwrap_or_else(Decision::from)
+                io_command(&self.catalog, (io, &mut self.entrant), sqe, data, now_unix_ms)
+                    .unwrap_or_else(Decision::from)
             }
         }
     }
@@ -153,7 +159,9 @@ impl Endpoint {
             self.unproven_for += elapsed;
         }
         let is_late = self.unproven_for > self.catalog.stall_timeout;
+        self.entrant.refresh(&self.catalog.gate);
         match &mut self.role {
+            _ if !self.entrant.is_let_in() => Some("its address is no longer allowed"),
             Role::Unconnected => is_late.then_some("it sent no valid Connect in time"),
             _ if is_late => Some("it did not authenticate; check its secret"),
             Role::Admin(admin) if admin.is_revoked() => Some("its volume is no longer open to it"),
@@ -226,7 +234,7 @@ impl Endpoint {
 
 fn io_command(
     catalog: &Catalog,
-    io: &mut IoQueue,
+    (io, entrant): (&mut IoQueue, &mut Entrant),
     sqe: &Sqe,
     data: &[u8],
     now_unix_ms: u64,
@@ -251,14 +259,17 @@ fn io_command(
         ShardCommand::Delete { .. } | ShardCommand::List { .. } => Action::Manage,
     };
     let is_reserved = command.shard().key() >= ShardId::RESERVED_KEYS;
-    let may = |action| io.tickets().iter().any(|ticket| ticket.allows(action, now_unix_ms));
-    if !may(action) {
-        Err(Status::ACCESS_DENIED)
-    } else if is_reserved && !matches!(command, ShardCommand::List { .. }) {
+    // The newest, since a client may have been given another token.
+    let allowing = |action| io.tickets().iter().rfind(|ticket| ticket.allows(action, now_unix_ms));
+    if let Holder::Token(token) = allowing(action).ok_or(Status::ACCESS_DENIED)?.holder {
+        entrant.refresh(&catalog.gate);
+        entrant.charge(token, &command, now_unix_ms)?;
+    }
+    if is_reserved && !matches!(command, ShardCommand::List { .. }) {
         Err(Status::INVALID_FIELD)
     } else if let ShardCommand::Put { data_bytes, .. } = command
         && !catalog.devices.get(device).has_room_for_clients(data_bytes)
-        && !may(Action::Manage)
+        && allowing(Action::Manage).is_none()
     {
         Err(ShardError::NoSpace.into())
     } else {

@@ -15,6 +15,10 @@ const SECOND: Duration = Duration::from_secs(1);
 const NOW_MS: u64 = 1000;
 const OK: Decision = Decision::Complete(Completion::SUCCESS);
 
+fn endpoint(catalog: &Arc<Catalog>) -> Endpoint {
+    Endpoint::new(Arc::clone(catalog), catalog.gate.enter([127, 0, 0, 1].into()).unwrap(), 0)
+}
+
 fn catalog() -> Arc<Catalog> {
     let catalog = Catalog::new(TicketKey::derive(b"key"), 5 * SECOND, vec![]);
     for id in [71, 72].map(DeviceId) {
@@ -50,7 +54,7 @@ fn connect(
     connect: Connect,
     data: ConnectData,
 ) -> Result<(Endpoint, u16), Completion> {
-    let mut endpoint = Endpoint::new(Arc::clone(catalog), 0);
+    let mut endpoint = self::endpoint(catalog);
     match endpoint.handle(&FabricsCommand::Connect(connect).encode(), data.as_bytes(), NOW_MS) {
         Decision::Connected(_, done) => Ok((endpoint, done.result.try_into().unwrap())),
         Decision::Complete(refusal) => Err(refusal),
@@ -99,7 +103,7 @@ impl Endpoint {
     fn present(&mut self, filesystem: u32, expires_unix_ms: u64) -> Decision {
         let signed = self.catalog.ticket_key.sign(&Ticket {
             filesystem: FilesystemId(filesystem),
-            session: SessionId(1),
+            holder: Holder::Session(SessionId(1)),
             rights: Rights::Read,
             stripes: StripeId(0)..StripeId(0),
             expires_unix_ms,
@@ -151,10 +155,7 @@ fn connect_names_the_parameter_that_it_refuses() {
 #[test]
 fn commands_out_of_sequence_are_refused() {
     let (catalog, refused) = (catalog(), Status::COMMAND_SEQUENCE_ERROR);
-    assert_eq!(
-        Endpoint::new(Arc::clone(&catalog), 0).admin(AdminCommand::KeepAlive),
-        refused.into()
-    );
+    assert_eq!(endpoint(&catalog).admin(AdminCommand::KeepAlive), refused.into());
     let (mut admin, id) =
         connect(&catalog, arguments(0), connect_data(DYNAMIC_CONTROLLER_ID)).unwrap();
     let io = || connect(&catalog, arguments(1), connect_data(id));
@@ -255,7 +256,7 @@ fn features_read_back_and_event_requests_are_held_up_to_the_limit() {
 #[test]
 fn a_silent_host_times_out_and_any_command_keeps_it() {
     let catalog = catalog();
-    assert_eq!(Endpoint::new(Arc::clone(&catalog), 0).seconds_to_live(), 5);
+    assert_eq!(endpoint(&catalog).seconds_to_live(), 5);
     let (mut admin, mut io) = with_io_queue(&catalog);
     for second in 0..60 {
         match second % 16 {
@@ -305,7 +306,7 @@ fn no_command_panics_a_queue_or_reaches_a_device_without_a_ticket() {
     let (catalog, mut random) = (catalog(), fastrand::Rng::with_seed(1));
     for _ in 0..300 {
         let (admin, io) = with_io_queue(&catalog);
-        let mut endpoints = [Endpoint::new(Arc::clone(&catalog), 0), admin, io];
+        let mut endpoints = [endpoint(&catalog), admin, io];
         for _ in 0..300 {
             let mut sqe = Sqe::new(
                 [0x7f, 6, 9, 0x82, 0x84, random.u8(..)][random.usize(..6)],

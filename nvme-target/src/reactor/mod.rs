@@ -252,11 +252,16 @@ impl Reactor {
 
     fn adopt(&mut self, incoming: Incoming) {
         let (key, options) = (self.connections.vacant_key(), self.catalog.queue);
+        let Some(entrant) = incoming.peer().and_then(|peer| self.catalog.gate.enter(peer)) else {
+            self.mailbox().connections.fetch_sub(1, Relaxed);
+            return;
+        };
         match self.acceptor.accept(incoming, Token(key)) {
             Ok(queue) => {
                 let connection = u16::try_from(key).expect("connections are capped");
                 let tag = Tag { reactor: self.index, connection, request: 0, device: 0 };
-                let endpoint = Endpoint::new(Arc::clone(&self.catalog), queue.descriptor_support());
+                let endpoint =
+                    Endpoint::new(Arc::clone(&self.catalog), entrant, queue.descriptor_support());
                 self.connections.insert(Connection::new(
                     queue,
                     endpoint,

@@ -10,7 +10,7 @@ use sluicefs_fabric::{
 };
 use sluicefs_proto::id::{FilesystemId, Generation, SessionId, StripeId};
 use sluicefs_proto::shard::{ShardEntry, ShardError, ShardId};
-use sluicefs_proto::ticket::{Rights, Ticket, TicketKey};
+use sluicefs_proto::ticket::{Holder, Rights, Ticket, TicketKey};
 use sluicefs_target::{Drive, FormatOptions, Target, TargetConfig};
 
 pub const CLUSTER: u128 = 0xc1;
@@ -46,7 +46,7 @@ pub fn address(target: &Target, device: usize) -> DeviceAddress {
 pub fn ticket(rights: Rights) -> Ticket {
     Ticket {
         filesystem: FilesystemId(1),
-        session: SessionId(1),
+        holder: Holder::Session(SessionId(1)),
         rights,
         stripes: StripeId(10)..StripeId(20),
         expires_unix_ms: u64::MAX,

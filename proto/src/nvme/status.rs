@@ -52,6 +52,7 @@ statuses! {
     AUTHENTICATION_REQUIRED = 0x191, "authentication required";
     SHARD_NOT_FOUND = 0x1c0, "no such shard (vendor specific)";
     SHARD_CONFLICT = 0x1c1, "the shard holds other bytes (vendor specific)";
+    SHARD_THROTTLED = 0x1c2, "over the bandwidth limit (vendor specific)";
     WRITE_FAULT = 0x280, "write fault";
     UNRECOVERED_READ_ERROR = 0x281, "unrecovered read error";
     GUARD_CHECK_ERROR = 0x282, "end-to-end guard check error";
@@ -72,6 +73,7 @@ impl Status {
             Self::ABORT_REQUESTED
                 | Self::ABORTED_QUEUE_DELETED
                 | Self::COMMAND_INTERRUPTED
+                | Self::SHARD_THROTTLED
                 | Self::TRANSIENT_TRANSPORT_ERROR
                 | Self::NAMESPACE_NOT_READY
                 | Self::CONNECT_CONTROLLER_BUSY

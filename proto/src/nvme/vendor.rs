@@ -180,6 +180,7 @@ impl From<ShardError> for Status {
             ShardError::NoSpace => Self::CAPACITY_EXCEEDED,
             ShardError::Corrupt => Self::GUARD_CHECK_ERROR,
             ShardError::Denied => Self::ACCESS_DENIED,
+            ShardError::Throttled => Self::SHARD_THROTTLED,
             ShardError::Invalid => Self::INVALID_FIELD,
             ShardError::DeviceFailed => Self::INTERNAL_ERROR,
             ShardError::Unreachable | ShardError::NoDirectPath => Self::HOST_PATH_ERROR,
@@ -197,6 +198,7 @@ impl Status {
             Self::CAPACITY_EXCEEDED => ShardError::NoSpace,
             Self::GUARD_CHECK_ERROR | Self::TRANSIENT_TRANSPORT_ERROR => ShardError::Corrupt,
             Self::ACCESS_DENIED => ShardError::Denied,
+            Self::SHARD_THROTTLED => ShardError::Throttled,
             Self::INVALID_FIELD | Self::INVALID_OPCODE | Self::SGL_LENGTH_INVALID => {
                 ShardError::Invalid
             }
@@ -278,9 +280,17 @@ mod tests {
     #[test]
     fn every_error_survives_the_wire() {
         use ShardError::*;
-        for error in
-            [NotFound, Conflict, NoSpace, Corrupt, Denied, Invalid, DeviceFailed, Unreachable]
-        {
+        for error in [
+            NotFound,
+            Conflict,
+            NoSpace,
+            Corrupt,
+            Denied,
+            Throttled,
+            Invalid,
+            DeviceFailed,
+            Unreachable,
+        ] {
             assert_eq!(Status::from(error).shard_result(), Err(error));
         }
     }

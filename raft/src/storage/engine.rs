@@ -48,6 +48,14 @@ pub(super) fn groups(engine: &Engine) -> impl Iterator<Item = GroupId> {
     groups.filter(|group| engine.get(*group, HEAD_KEY).is_some()).map(GroupId)
 }
 
+pub(super) fn remove(engine: &Engine, group: GroupId) -> Result<()> {
+    call(engine.path(), || {
+        let mut batch = LogBatch::default();
+        batch.add_command(group.0, Command::Clean);
+        engine.write(&mut batch, true).map(drop)
+    })
+}
+
 /// Runs raft-engine on the log in `dir`. It reports a failed sync, and some damage, by a panic.
 fn call<T>(dir: &str, work: impl FnOnce() -> raft_engine::Result<T>) -> Result<T> {
     use raft_engine::Error::{Codec, Corruption, EntryCompacted, EntryNotFound, Io, Protobuf};

@@ -35,6 +35,19 @@ impl GroupFiles {
         self.folder.state_dir.join(format!("{}{suffix}", self.group))
     }
 
+    pub(super) fn remove(&self) -> Result<()> {
+        [STAGED, CURRENT].into_iter().try_for_each(|suffix| self.remove_file(suffix))?;
+        sync_dir(&self.folder.state_dir)
+    }
+
+    fn remove_file(&self, suffix: &str) -> Result<()> {
+        let path = self.path(suffix);
+        match fs::remove_file(&path) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
+            result => result.map_err(io_failure("remove", &path)),
+        }
+    }
+
     fn builder(&self) -> Builder {
         let mut builder = Database::builder();
         builder.set_cache_size(self.folder.cache_bytes_per_group);
@@ -81,10 +94,6 @@ impl StateFiles for GroupFiles {
     }
 
     fn discard_staged(&mut self) -> Result<()> {
-        let path = self.path(STAGED);
-        match fs::remove_file(&path) {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
-            result => result.map_err(io_failure("remove", &path)),
-        }
+        self.remove_file(STAGED)
     }
 }

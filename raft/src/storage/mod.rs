@@ -52,6 +52,13 @@ impl Storage {
         Ok(groups.into_iter().collect())
     }
 
+    /// Frees a group's log and state for good. Nothing may have them open. If this is cut short,
+    /// the group is still listed.
+    pub fn remove(&self, group: GroupId) -> Result<()> {
+        engine::remove(&self.0.engine, group)?;
+        GroupFiles { folder: Arc::clone(&self.0), group }.remove()
+    }
+
     /// A group's log.
     pub fn log(&self, group: GroupId) -> Arc<dyn Log> {
         Arc::new(EngineLog { folder: Arc::clone(&self.0), group })

@@ -14,9 +14,9 @@ use sluicefs_proto::ticket::TicketKey;
 use sluicefs_target::{Drive, Poll, Target, TargetConfig};
 
 use super::report::Report;
-use crate::commands::status::describe_settled;
 use crate::config::{self, Address, Interval, Size, TransportMode};
 use crate::text::notice;
+use sluicefs_admin::status::describe_settled;
 
 /// Each block size with its depth, unless flags say otherwise.
 const SHAPES: [(u32, u32); 3] = [(4 << 10, 1), (4 << 10, 64), (128 << 10, 16)];

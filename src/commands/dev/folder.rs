@@ -12,14 +12,13 @@ use sluicefs_meta::{Credentials, admin_token};
 use sluicefs_proto::message::Protection;
 use sluicefs_target::MIN_DEVICE_BYTES;
 
-use super::certificates::Authority;
 use crate::commands::node;
 use crate::config::{
-    self, Address, CREDENTIAL_FILES, ClientConfig, ClusterId, Interval, NodeConfig, Size,
-    TransportMode,
+    self, Address, Authority, ClientConfig, ClusterId, Interval, NodeConfig, Size, TransportMode,
 };
 use crate::process::{claim_pid_file, lock_pid_file};
 
+const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 const NODES: u8 = 3;
 const DEVICE_SIZE: Size = Size(8 << 30);
 /// Before a silent node's data is rebuilt, before compaction, and between sweeps.
@@ -94,6 +93,10 @@ impl Folder {
         &self.path
     }
 
+    pub fn console_url(&self) -> Result<Option<String>> {
+        Ok(NodeConfig::load(&node_path(&self.path, self.nodes[0]))?.api_url())
+    }
+
     pub fn client_path(&self) -> PathBuf {
         self.path.join("client.toml")
     }
@@ -127,13 +130,13 @@ impl Folder {
             let agrees = |(id, address)| controls.get(id).is_none_or(|own| own == address);
             config.nodes.iter().all(agrees)
                 && ips_of(config) == ips
-                && config.fabrics().all(is_free)
+                && config.fabrics().chain(&config.api).all(is_free)
         };
         if !controls.values().all(is_free) || !configs.iter().all(usable) {
-            let (controls, fabrics) = free_addresses(&self.nodes, &ips)?;
-            for (config, fabrics) in configs.iter_mut().zip(fabrics.chunks(ips.len())) {
-                (config.nodes, config.fabric, config.more_fabrics) =
-                    (controls.clone(), fabrics[0], fabrics[1..].to_vec());
+            let (controls, others) = free_addresses(&self.nodes, &ips)?;
+            for (config, ports) in configs.iter_mut().zip(others.chunks(1 + ips.len())) {
+                (config.nodes, config.api, config.fabric, config.more_fabrics) =
+                    (controls.clone(), Some(ports[0]), ports[1], ports[2..].to_vec());
                 config::save(&node_path(&self.path, config.id), config)?;
             }
         }
@@ -198,61 +201,38 @@ fn check_new(path: &Path, nodes: u8, size: Size, protection: Option<Protection>)
 
 fn create(folder: &Path, nodes: u64, size: Size) -> Result<()> {
     config::write_private(&folder.join(UNFINISHED), "")?;
-    let random = || anyhow::Ok(u128::from(getrandom::u64()?) << 64 | u128::from(getrandom::u64()?));
-    let (cluster, secret) = (ClusterId(random()?), format!("{:032x}{:032x}", random()?, random()?));
-    let authority = Authority::new()?;
-    let (controls, fabrics) =
-        free_addresses(&Vec::from_iter(1..=nodes), &[Ipv4Addr::LOCALHOST.into()])?;
-    for (id, fabric) in (1..).zip(fabrics) {
+    let (cluster, secret) = (ClusterId(config::random()?), config::new_secret()?);
+    let (authority, ca) = Authority::new()?;
+    let (controls, others) = free_addresses(&Vec::from_iter(1..=nodes), &[LOOPBACK])?;
+    for (id, ports) in (1..).zip(others.chunks(2)) {
         let home = folder.join(format!("node{id}"));
         // No node of an unfinished cluster has ever run, so what an earlier try left holds no data.
         if home.exists() {
             fs::remove_dir_all(&home)?;
         }
         fs::create_dir(&home)?;
-        let [ca, certificate, key, secret_file] = CREDENTIAL_FILES.map(PathBuf::from);
-        let config = NodeConfig {
-            id,
-            cluster,
-            fabric,
-            more_fabrics: Vec::new(),
-            transport: None,
-            traffic_class: None,
-            metadata: "metadata".into(),
+        let mut config = NodeConfig {
+            api: Some(ports[0]),
             devices: vec!["device0".into()],
             device_size: Some(size),
-            rack: None,
-            ca,
-            certificate,
-            key,
-            secret: secret_file,
             pid_file: Some("pid".into()),
-            reactors: None,
-            cores: None,
-            poll: None,
-            buffer_memory: None,
-            max_connections: None,
-            metadata_cache: None,
-            metadata_reserve: None,
             repair_after: Some(WAIT),
-            repair_rate: None,
-            scrub_interval: None,
-            scrub_rate: None,
             compact_after: Some(WAIT),
-            collect_interval: None,
             sweep_interval: Some(WAIT),
-            nodes: controls.clone(),
-            file: node_path(folder, id),
+            ..NodeConfig::new(node_path(folder, id), cluster, id, ports[1], controls.clone())
         };
-        let (ca, identity) = (authority.certificate(), authority.issue(id)?);
-        config.save_with(&Credentials { ca, identity, secret: secret.clone().into() })?;
+        if id == 1 {
+            config.keep(&authority)?;
+        }
+        let identity = authority.issue(LOOPBACK)?;
+        config.save_with(&Credentials { ca: ca.clone(), identity, secret: secret.clone() })?;
         node::bootstrap(&config, false)?;
     }
     fs::remove_file(folder.join(UNFINISHED))?;
     Ok(File::open(folder)?.sync_all()?)
 }
 
-/// A control address for each node, and for each in turn a fabric address on each of `ips`.
+/// A control address for each node, and for each in turn an API address and a fabric address on each of `ips`.
 fn free_addresses(nodes: &[u64], ips: &[IpAddr]) -> Result<(BTreeMap<u64, Address>, Vec<Address>)> {
     let mut held = Vec::new();
     let mut take = |ip: IpAddr| {
@@ -266,9 +246,13 @@ fn free_addresses(nodes: &[u64], ips: &[IpAddr]) -> Result<(BTreeMap<u64, Addres
         }
         bail!("no port on {ip} is free; check that its interface is up")
     };
-    let controls = nodes
-        .iter()
-        .map(|&id| Ok((id, take(Ipv4Addr::LOCALHOST.into())?)))
-        .collect::<Result<_>>()?;
-    Ok((controls, nodes.iter().flat_map(|_| ips.iter().copied()).map(take).collect::<Result<_>>()?))
+    let controls = nodes.iter().map(|&id| Ok((id, take(LOOPBACK)?))).collect::<Result<_>>()?;
+    Ok((
+        controls,
+        nodes
+            .iter()
+            .flat_map(|_| [LOOPBACK].into_iter().chain(ips.iter().copied()))
+            .map(take)
+            .collect::<Result<_>>()?,
+    ))
 }

@@ -1,6 +1,5 @@
 //! `sluicefs dev`: real nodes and mounts, each its own process, on files and loopback ports.
 
-mod certificates;
 mod children;
 mod folder;
 
@@ -15,6 +14,7 @@ use anyhow::{Context, Result, bail, ensure};
 use futures::executor::block_on;
 use signal_hook::consts::SIGCHLD;
 use signal_hook::iterator::Signals;
+use sluicefs_admin::filesystems;
 use sluicefs_client::{Cluster, Error};
 use sluicefs_proto::message::{Presence, Protection};
 
@@ -86,9 +86,14 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         paths => format!("mounted on {}", paths.join(" and ")),
     };
     let client = shown(&dev.folder.client_path());
+    let console = dev
+        .folder
+        .console_url()?
+        .map(|url| format!(", and its console is at {url}"))
+        .unwrap_or_default();
     writeln!(
         io::stdout(),
-        "ready: {FILESYSTEM} is {places}; for other commands, export {}={client}",
+        "ready: {FILESYSTEM} is {places}{console}; for other commands, export {}={client}",
         config::VARIABLE
     )?;
     dev.supervise(&args.command)
@@ -125,11 +130,9 @@ impl Dev {
                 )
             }
             Some(_) => {}
-            None => drop(fs::create(
+            None => drop(filesystems::create(
                 &self.folder.client()?.connect_briefly()?,
-                FILESYSTEM.into(),
-                None,
-                protection,
+                fs::own(FILESYSTEM.into(), protection),
             )?),
         }
         self.wait_for("the filesystem", || is_served(&cluster))

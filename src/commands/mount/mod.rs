@@ -1,11 +1,13 @@
 //! `sluicefs mount`: a supervisor that holds the mount, and a server that it replaces when need be.
 
+pub mod helper;
 mod local;
 mod server;
 mod supervisor;
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
+use std::net::{SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -32,6 +34,9 @@ pub struct Args {
     /// Read files of this size and more past the kernel's page cache. Large reads gain, and small ones lose
     #[arg(long, value_name = "SIZE")]
     direct_reads: Option<Size>,
+    /// Serve Prometheus metrics at this address, to anyone who can reach it
+    #[arg(long, value_name = "IP:PORT")]
+    metrics: Option<SocketAddr>,
     /// Return once it is mounted, and go on in the background
     #[arg(long)]
     daemon: bool,
@@ -83,7 +88,15 @@ pub fn run(mut args: Args, config: &config::Flag) -> Result<()> {
     );
     let (program, cluster) = (program()?, client.connect_briefly()?);
     let record = block_on(cluster.describe_filesystem(&args.filesystem))?;
+    args.read_only |= cluster.token().is_some_and(|token| token.read_only);
+    ensure!(
+        !args.read_only || !args.local.write_back,
+        "the token is read-only; leave --write-back out"
+    );
     drop(cluster);
+    if let Some(address) = args.metrics {
+        TcpListener::bind(address).with_context(|| format!("can't serve metrics on {address}"))?;
+    }
     let (claim, local_flags) = args.local.settle(&client, record.nonce)?;
 
     let signals = Signals::new(STOP_SIGNALS.into_iter().chain([SIGUSR2]))?;
@@ -96,6 +109,7 @@ pub fn run(mut args: Args, config: &config::Flag) -> Result<()> {
         vec!["mount".into(), "--serve".into(), "--config".into(), config_path.into_os_string()];
     arguments.extend(args.read_only.then(|| "--read-only".into()));
     arguments.extend(args.direct_reads.map(|size| format!("--direct-reads={}", size.0).into()));
+    arguments.extend(args.metrics.map(|address| format!("--metrics={address}").into()));
     arguments.extend(local_flags);
     arguments.extend(["--".into(), args.filesystem.clone().into(), path.clone().into()]);
     let connection =

@@ -4,6 +4,7 @@
 
 use std::io::{self, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc;
@@ -15,7 +16,7 @@ use futures::executor::block_on;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use signal_hook::consts::SIGUSR2;
 use signal_hook::iterator::Signals;
-use sluicefs_client::MountIdentity;
+use sluicefs_client::{Filesystem, MountIdentity};
 use sluicefs_mount::{Serving, Successor};
 
 use super::Args;
@@ -64,6 +65,9 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
 
     let mut signals = Signals::new(STOP_SIGNALS.into_iter().chain([SIGUSR2]))?;
     let (tenure, (ends, end)) = (server.tenure(), mpsc::channel());
+    if let Some(address) = args.metrics {
+        serve_metrics(address, tenure.filesystem().clone(), args);
+    }
     let (unmounted, stopped) = (ends.clone(), ends.clone());
     thread::spawn(move || unmounted.send(Event::Unmounted(server.serve())));
     // The signal for an upgrade may well be sent to both processes.
@@ -90,6 +94,23 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// The last server may still have the port, and a mount must not fail for want of it.
+fn serve_metrics(address: SocketAddr, filesystem: Filesystem, args: &Args) {
+    let (name, path) = (args.filesystem.clone(), args.path.to_string_lossy().into_owned());
+    thread::spawn(move || {
+        for tries in 1.. {
+            match sluicefs_admin::metrics::mount::serve(address, filesystem.clone(), &name, &path) {
+                Ok(()) => return,
+                Err(error) if tries == 10 => {
+                    tracing::warn!("can't serve metrics on {address} for now: {error}")
+                }
+                Err(_) => {}
+            }
+            thread::sleep(Duration::from_secs(1));
+        }
+    });
 }
 
 fn hear(supervisor: &mut UnixStream) -> Option<u8> {

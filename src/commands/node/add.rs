@@ -22,6 +22,9 @@ pub struct Args {
     /// Where it will serve data
     #[arg(long, value_name = "HOST:PORT")]
     fabric: Address,
+    /// Where it will serve the REST API and the console [default: nowhere]
+    #[arg(long, value_name = "HOST:PORT")]
+    api: Option<Address>,
     /// A block device, or a file to make; may be repeated [default: the same as the other node's]
     #[arg(long = "device", value_name = "PATH")]
     devices: Vec<PathBuf>,
@@ -56,8 +59,9 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
         .nodes
         .iter()
         .filter_map(|it| Some((it.record().id, it.record().control_address.parse().ok()?)));
-    let mut nodes: BTreeMap<u64, Address> =
-        others.filter(|(_, at)| ![args.control, args.fabric].contains(at)).collect();
+    let mut nodes: BTreeMap<u64, Address> = others
+        .filter(|(_, at)| ![Some(args.control), Some(args.fabric), args.api].contains(&Some(*at)))
+        .collect();
     nodes.insert(id, args.control);
     let folder = std::path::absolute(&args.dir)?;
     let (file, credentials) = (folder.join("node.toml"), model.credentials()?);
@@ -65,6 +69,7 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
         id,
         fabric: args.fabric,
         more_fabrics: Vec::new(),
+        api: args.api,
         rack: args.rack.clone(),
         metadata: "metadata".into(),
         devices: if args.devices.is_empty() { model.devices.clone() } else { args.devices.clone() },

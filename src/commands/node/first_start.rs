@@ -31,7 +31,8 @@ pub fn bootstrap(config: &NodeConfig, force: bool) -> Result<()> {
     Ok(folder.found(&config.control_addresses().into_keys().collect::<Vec<_>>())?)
 }
 
-pub fn join(config: &NodeConfig, force: bool) -> Result<()> {
+/// `is_exclusive`: no other machine may have begun to join under its id.
+pub fn join(config: &NodeConfig, force: bool, is_exclusive: bool) -> Result<()> {
     ensure!(
         config.nodes.len() > 1,
         "[nodes] names only this node; add one of the running cluster's"
@@ -41,7 +42,11 @@ pub fn join(config: &NodeConfig, force: bool) -> Result<()> {
         &config.access()?,
         Options { timeout: BRIEF_TIMEOUT, ..config.client_options() },
     )?;
-    let join = Join { node: config.id, control_address: config.nodes[&config.id].to_string() };
+    let join = Join {
+        node: config.id,
+        control_address: config.nodes[&config.id].to_string(),
+        is_exclusive,
+    };
     // The cluster goes first, since it may know this id and want what the devices hold.
     block_on(cluster.call::<Done>(GroupId::CLUSTER, Ask::Join(join))).context("can't join")?;
     format_devices(config, force)?;

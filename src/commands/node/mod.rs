@@ -1,6 +1,8 @@
 //! `sluicefs node`: running a node, and changing which nodes there are.
 
 mod add;
+mod admission;
+mod api;
 mod devices;
 mod first_start;
 mod followers;
@@ -8,17 +10,17 @@ mod metadata;
 mod recover;
 mod serve;
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use sluicefs_proto::message::ChangeDuty;
+use sluicefs_admin::duties::{self, Part};
 
-pub use self::devices::device_path;
-pub use self::first_start::bootstrap;
+pub use self::devices::{device_path, free_bytes};
+pub use self::first_start::{bootstrap, join};
 pub(super) use self::serve::{REMOVED, hold};
-use super::duty::{self, Part};
+use super::duty;
 use crate::config::{self, Interval};
-use crate::text::say;
+use crate::text::{moment, say};
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -82,15 +84,11 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
 fn maintain(config: &config::Flag, node: u64, length: Option<Duration>) -> Result<()> {
     const LONGEST: Duration = Duration::from_secs(30 * 24 * 3600);
     ensure!(length.is_none_or(|it| it <= LONGEST), "--for is over 30 days; drain the node instead");
-    let until = length.map(|length| SystemTime::now() + length);
-    let maintenance_until =
-        Some(until.map_or(Ok(0), |it| {
-            it.duration_since(SystemTime::UNIX_EPOCH).map(|it| it.as_secs())
-        })?);
-    let cluster = config.client()?.connect_briefly()?;
-    duty::change(&cluster, ChangeDuty { node, maintenance_until, ..ChangeDuty::default() })?;
-    match until.map(humantime::format_rfc3339_seconds) {
-        Some(until) => say(format_args!("node {node} may be down until {until} with no repair")),
-        None => say(format_args!("node {node} is out of maintenance")),
+    match duties::maintain(&config.client()?.connect_briefly()?, node, length.unwrap_or_default())?
+    {
+        0 => say(format_args!("node {node} is out of maintenance")),
+        until => {
+            say(format_args!("node {node} may be down until {} with no repair", moment(until)))
+        }
     }
 }

@@ -9,15 +9,16 @@ use futures::FutureExt;
 use signal_hook::iterator::Signals;
 use sluicefs_client::{Cluster, Options};
 use sluicefs_keeper::{Keeper, keep_volumes};
-use sluicefs_meta::ServerConfig;
+use sluicefs_meta::{Gate, ServerConfig};
 use sluicefs_proto::id::{DeviceId, NodeId};
-use sluicefs_proto::message::{Node, NodeReport, NodeVitals, PlacedVolume};
+use sluicefs_proto::limits::FEATURE_LEVEL;
+use sluicefs_proto::message::{Node, NodeProgram, NodeReport, NodeVitals, PlacedVolume};
 use sluicefs_proto::ticket::TicketKey;
 use sluicefs_target::Target;
 
 use super::devices::Devices;
 use super::metadata::Metadata;
-use super::{first_start, followers};
+use super::{admission, api, first_start, followers};
 use crate::commands::bench::lender;
 use crate::config::{self, NodeConfig, Size};
 use crate::process::{self, STOP_SIGNALS, Tether};
@@ -51,7 +52,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
-    let (config_path, config) = (std::path::absolute(config.client_path()?)?, config.node()?);
+    let (config, started) = (config.node()?, Instant::now());
     let credentials = config.credentials()?;
     let mut signals = Signals::new(STOP_SIGNALS)?;
     args.tether.tie()?;
@@ -66,7 +67,7 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     if args.bootstrap {
         first_start::bootstrap(&config, args.force)?;
     } else if args.join {
-        first_start::join(&config, args.force)?;
+        first_start::join(&config, args.force, false)?;
     }
 
     let removed = config.path(&config.metadata).join(REMOVED);
@@ -84,7 +85,9 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     let (id, nodes) = (NodeId(config.id), config.control_addresses());
     let listen = nodes[&id];
     let (benches, bench_requests) = mpsc::sync_channel(WAITING_BENCHES);
+    let gate = Gate::new(credentials.secret.clone(), config.networks()?);
     let server = ServerConfig {
+        gate: gate.clone(),
         node: id,
         listen,
         dir: config.path(&config.metadata),
@@ -109,18 +112,38 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     );
     let (reported, listed, is_full) =
         (Arc::downgrade(&target), Arc::clone(&devices), metadata.fullness());
+    let program = Some(NodeProgram {
+        version: env!("CARGO_PKG_VERSION").into(),
+        feature_level: config.feature_level.unwrap_or(FEATURE_LEVEL),
+        api_url: config.api_url().unwrap_or_default(),
+    });
     let report = move || {
         let (devices, loads) = listed.report(&hold(&reported));
         let vitals = Some(NodeVitals {
             metadata_full: is_full(),
             cpu_ns: process::cpu_ns(),
+            uptime_ms: started.elapsed().as_millis().try_into().unwrap_or(u64::MAX),
             ..NodeVitals::default()
         });
-        NodeReport { node: Some(Node { devices, ..node.clone() }), loads, vitals, led: Vec::new() }
+        NodeReport {
+            node: Some(Node { devices, ..node.clone() }),
+            loads,
+            vitals,
+            led: Vec::new(),
+            program: program.clone(),
+        }
     };
     let clock = Arc::clone(&cluster.environment().clock);
     let keeper = Arc::new(Keeper::new(cluster.clone(), ticket_key, config.keeper(), report));
-    let (working, leading) = (Arc::clone(&keeper), Arc::clone(&keeper));
+    admission::start(
+        gate.clone(),
+        Arc::clone(&keeper),
+        Arc::downgrade(&target),
+        config.file.clone(),
+    )?;
+    api::start(&config, &cluster, gate, Arc::clone(&keeper))?;
+    let (working, leading, config_path) =
+        (Arc::clone(&keeper), Arc::clone(&keeper), config.file.clone());
     thread::Builder::new()
         .name("policies".into())
         .spawn(move || followers::keep(&cluster, &leading, &config_path))?;
@@ -129,12 +152,12 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     let (signalled, stop) = mpsc::channel();
     thread::spawn(move || signalled.send(signals.forever().next()));
     let ended = loop {
-        let (removed_nodes, removed_devices) = keeper.removed();
-        if removed_nodes.contains(&id.0) {
+        let (heard, _) = keeper.last_heard().unwrap_or_default();
+        if heard.removed_nodes.contains(&id.0) {
             tracing::info!("node {id} has been removed from the cluster, and stops");
             break std::fs::write(&removed, "").map_err(Into::into);
         }
-        devices.tend(&target, &removed_devices);
+        devices.tend(&target, &heard.removed_devices);
         if let Err(error) = metadata.tend() {
             break Err(error);
         }

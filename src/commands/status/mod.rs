@@ -1,15 +1,13 @@
 //! `sluicefs status`.
 
-mod survey;
 mod tables;
 
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use sluicefs_admin::status::{Status, gather};
 use sluicefs_proto::limits::REPORT_INTERVAL;
 
-pub use self::survey::{PRESENCE_WAIT, describe_settled, filesystem_rows};
-use self::survey::{Status, gather};
 use self::tables::print;
 pub use self::tables::print_filesystems;
 use crate::config::{self, Interval};

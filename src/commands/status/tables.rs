@@ -2,7 +2,8 @@
 
 use std::io::{self, Write};
 
-use super::survey::{DeviceRow, FilesystemRow, NodeRow, Status};
+use sluicefs_admin::status::{DeviceRow, FilesystemRow, NodeRow, Status};
+
 use crate::commands::device::print_drives;
 use crate::text::{printable, size, table};
 

@@ -48,6 +48,11 @@ pub fn list(store: &Store) -> Result<Vec<(String, Result<BackupIndex>)>> {
     Ok(all)
 }
 
+/// Deletes a backup other than the newest. What only it needs goes with the next backup.
+pub fn delete(store: &Store, id: &str) -> Result<()> {
+    Shelf(&Bucket::connect(store, &Arc::default())?.bucket).delete(id)
+}
+
 fn sha256(bytes: &[u8]) -> Vec<u8> {
     ring::digest::digest(&ring::digest::SHA256, bytes).as_ref().to_vec()
 }

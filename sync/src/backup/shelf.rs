@@ -158,6 +158,19 @@ impl Shelf<'_> {
         check_mark().inspect_err(|_| drop(self.0.delete(&key)))
     }
 
+    /// Only its index goes now. The newest is what the next backup builds on, so it stays.
+    pub fn delete(self, id: &str) -> Result<()> {
+        let ids = self.ids()?;
+        match ids.iter().position(|it| it == id) {
+            None => Err(Error::new(ErrorKind::NotFound, format!("there is no backup {id:?}"))),
+            Some(at) if at + 1 == ids.len() => Err(Error::new(
+                ErrorKind::InvalidInput,
+                format!("{id} is the newest backup; take another first"),
+            )),
+            Some(_) => self.0.delete(&format!("{INDEXES}{id}")),
+        }
+    }
+
     /// For the run that has just published `id`: drops all but the newest backups, and what only they need.
     pub fn clear_up(self, job: &Job, id: &str, keep: usize) -> Result<()> {
         let is_older = |key: &str| epoch_in(key) < epoch_in(id);

@@ -188,6 +188,8 @@ impl Runner {
                 self.observe(&super::link::unrelayed(&ask), &answer);
                 respond(*answer);
             }
+            // Its clients hold the first token, and nothing deletes its filesystem.
+            Output::Roster(_) | Output::Survivors { .. } => {}
             Output::Filesystem(record) => {
                 let node = &self.world.nodes[self.node];
                 let is_due = record.voters.contains(&id_of(self.node).0)

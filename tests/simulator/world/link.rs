@@ -105,7 +105,8 @@ impl Metadata for Link {
         ask: Ask,
     ) -> BoxFuture<'static, Result<Answer, LinkError>> {
         let (world, from, node) = (Arc::clone(&self.world), self.machine, node_at(node));
-        let sender = if matches!(from, Machine::Client(_)) { Sender::Client } else { Sender::Node };
+        let sender =
+            if matches!(from, Machine::Client(_)) { Sender::administrator() } else { Sender::Node };
         self.queries.fetch_add(matches!(ask, Ask::Query(_)).into(), Ordering::Relaxed);
         if matches!(ask, Ask::Relay(_)) {
             world.count(Event::RequestRelayed);

@@ -9,9 +9,12 @@ use sluicefs_client::{LinkError, Options};
 use sluicefs_keeper::{Keeper, Settings};
 use sluicefs_meta::{Addresses, Role, Sender, Start};
 use sluicefs_proto::id::{DeviceId, GroupId, NodeId};
+use sluicefs_proto::limits::FEATURE_LEVEL;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
-use sluicefs_proto::message::{self, Code, Device, DeviceLoad, Filesystem, NodeReport};
+use sluicefs_proto::message::{
+    self, Code, Device, DeviceLoad, Filesystem, NodeProgram, NodeReport,
+};
 use sluicefs_raft::{Members, Replica};
 
 use super::group::{Hosted, Input};
@@ -218,6 +221,7 @@ impl World {
             failed: usage.failed,
             ..DeviceLoad::default()
         };
-        NodeReport { node: Some(node), loads: vec![load], ..NodeReport::default() }
+        let program = Some(NodeProgram { feature_level: FEATURE_LEVEL, ..NodeProgram::default() });
+        NodeReport { node: Some(node), loads: vec![load], program, ..NodeReport::default() }
     }
 }

@@ -62,6 +62,7 @@ impl File {
         client.bulk.report_loss()?;
         client.packed.make_way();
         client.meter.note_write(data.len());
+        self.meter.note_write(data.len());
         if data.is_empty()
             || self.was_pending && client.bulk.write(self.id().0, &self.caller, position, data)
         {

@@ -1,6 +1,6 @@
 //! `rdma_cm`, which listens, resolves addresses and connects.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 use std::ptr::{self, NonNull};
 use std::{io, mem, slice};
@@ -98,6 +98,19 @@ impl Endpoint {
     pub(in crate::rdma) fn device(&self) -> io::Result<&'static Device> {
         // SAFETY: the id is ours, and its context is librdmacm's.
         unsafe { Device::of(NonNull::new(self.id.as_ref().verbs).ok_or_else(not_rdma)?) }
+    }
+
+    /// The address that the other end has given for itself.
+    pub(in crate::rdma) fn peer(&self) -> Option<IpAddr> {
+        // SAFETY: the id is ours, and its addresses are socket addresses of the family that they name.
+        unsafe {
+            let address = &self.id.as_ref().route.addr.dst_addr_union;
+            match i32::from(address.dst_addr.sa_family) {
+                libc::AF_INET => Some(address.dst_sin.sin_addr.s_addr.to_ne_bytes().into()),
+                libc::AF_INET6 => Some(address.dst_sin6.sin6_addr.s6_addr.into()),
+                _ => None,
+            }
+        }
     }
 
     /// Returns the port.

@@ -1,8 +1,8 @@
 //! Drainers, and the stripes that they have committed and have yet to store.
 
 use sluicefs_proto::message::{
-    Code, Deliver, Drainer, Failure, ListPromises, Member, Promise, Promises, Session, Stripe,
-    TendOrder,
+    Code, Deliver, Drainer, Failure, ListPromises, Member, Promise, Promises, Scope, Session,
+    Stripe, TendOrder,
 };
 use sluicefs_raft::{Result, Rows};
 
@@ -15,12 +15,18 @@ const PAGE: usize = 1024;
 const MAX_HOST_BYTES: usize = 255;
 
 /// A dead process's request can arrive after its successor's, and must not take the drainer from that.
-pub fn check_drainer(rows: &dyn Rows, drainer: &Drainer) -> Checked<()> {
+pub fn check_drainer(rows: &dyn Rows, drainer: &Drainer, scope: Option<Scope>) -> Checked<()> {
     require(drainer.id != 0 && drainer.host.len() <= MAX_HOST_BYTES, Code::Invalid)?;
-    if let Some(Drainer { session, .. }) = rows.read(&keys::drainer(drainer.id))?
-        && session != drainer.session
-        && rows.read(&keys::sessions().number(session))?.is_some()
-    {
+    let Some(Drainer { session, token, .. }) = rows.read(&keys::drainer(drainer.id))? else {
+        return Ok(());
+    };
+    // Whoever has the drainer supplies the bytes of its files, which may be beyond a confined token.
+    if scope.is_some_and(|scope| scope.is_confined && scope.token != token) {
+        let detail = "what is left to drain was written with another token; mount once with that, \
+                      or with one that is bound to no user or folder";
+        return Err(Failure::new(Code::NotPermitted, detail).into());
+    }
+    if session != drainer.session && rows.read(&keys::sessions().number(session))?.is_some() {
         let refusal = Failure::new(Code::Contended, "the drainer has another session");
         return Err(Failure { progress: session, ..refusal }.into());
     }
@@ -30,7 +36,10 @@ pub fn check_drainer(rows: &dyn Rows, drainer: &Drainer) -> Checked<()> {
 /// The drainer's earlier sessions can take no more turns.
 pub fn enrol(edit: &mut Edit, session: &mut Session, drainer: Drainer, order: u64) -> Result<()> {
     session.member = Some(Member { drainer: drainer.id, order });
-    edit.writer.put(&keys::drainer(drainer.id), &Drainer { session: session.id, ..drainer })
+    edit.writer.put(
+        &keys::drainer(drainer.id),
+        &Drainer { session: session.id, token: session.token, ..drainer },
+    )
 }
 
 /// A drainer's record lasts while it has a session or a promise.

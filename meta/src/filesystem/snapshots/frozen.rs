@@ -13,6 +13,7 @@ use sluicefs_raft::{Result, Rows};
 
 use super::super::{access, keys, order};
 use super::{all, entry, named, with_tag};
+use crate::access::rooting;
 use crate::refusal::{Checked, require};
 use crate::table::Table;
 use crate::table::history::Past;
@@ -33,17 +34,11 @@ pub fn directory(header: &FilesystemHeader) -> Inode {
     }
 }
 
-/// The inode that a question is about.
+/// The inode that a question is about, if a snapshot can answer it. Locks and quotas are in none.
 pub fn subject(question: &mut Question) -> Option<&mut u64> {
     match question {
-        Question::Lookup(ask) => Some(&mut ask.parent),
-        Question::GetInode(ask) => Some(&mut ask.inode),
-        Question::Open(ask) => Some(&mut ask.inode),
-        Question::GetMap(ask) => Some(&mut ask.inode),
-        Question::GetXattrs(ask) => Some(&mut ask.inode),
-        Question::List(ask) => Some(&mut ask.directory),
-        Question::Examine(ask) => Some(&mut ask.directory),
-        _ => None,
+        Question::TestLock(_) | Question::GetUsage(_) | Question::GetQuotas(_) => None,
+        question => rooting::subject(question),
     }
 }
 

@@ -58,6 +58,7 @@ struct Rig {
     last_stripe: u64,
     /// The last that it has heard of.
     cancellation: u64,
+    scope: Option<Scope>,
 }
 
 fn typed<T: TryFrom<Answer, Error = Failure>>(answer: Answer) -> Answered<T> {
@@ -87,6 +88,7 @@ impl Rig {
             last_inode: 0,
             last_stripe: 0,
             cancellation: 0,
+            scope: None,
         };
         rig.apply(Change::Found(Filesystem {
             protection: Some(PROTECTION),
@@ -94,6 +96,7 @@ impl Rig {
             first_sets: vec![Set { id: 1, devices: DEVICES.into() }],
             root_uid: ALICE.uid,
             root_gid: ALICE.gid,
+            feature_level: sluicefs_proto::limits::FEATURE_LEVEL,
             ..Filesystem::default()
         }));
         rig.session = rig.open_session(1);
@@ -132,6 +135,7 @@ impl Rig {
             caller: Some(self.caller.clone()),
             kind: Some(kind),
             cancellation: self.cancellation,
+            audit: None,
         };
         Batch {
             session: self.session.id,
@@ -139,6 +143,7 @@ impl Rig {
             settled_below: self.last_sequence,
             stripe_floor: 0,
             kept: 0,
+            scope: self.scope,
             operations: kinds.into_iter().map(operation).collect(),
         }
     }

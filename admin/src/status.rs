@@ -2,37 +2,39 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::Result;
 use futures::executor::block_on;
 use futures::future::join_all;
 use serde::Serialize;
-use sluicefs_client::Cluster;
+use sluicefs_client::{Cluster, Result};
 use sluicefs_proto::id::{DeviceId, FilesystemId};
 use sluicefs_proto::limits::REPORT_INTERVAL;
-use sluicefs_proto::message::{self, Duty, NodeStatus, Presence};
+use sluicefs_proto::message::{self, DriveReport, Duty, NodeStatus, Presence};
 use sluicefs_proto::standing::Standings;
+use utoipa::ToSchema;
 
-use crate::commands::device::DriveRow;
+use crate::limit;
 
 /// A new leader needs this long to hear from every node that is up.
 pub const PRESENCE_WAIT: Duration = REPORT_INTERVAL.saturating_mul(5);
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize, ToSchema)]
 pub struct Status {
     pub healthy: bool,
     pub degraded_chunks: u64,
     pub misplaced_chunks: u64,
     pub used_bytes: u64,
     pub capacity_bytes: u64,
-    /// Null while nodes serve no REST API.
+    /// Of a node that is up. Null if none of those serves the REST API.
     pub api_url: Option<String>,
+    pub feature_level: u32,
     pub leader: u64,
     pub voters: Vec<u64>,
     pub nodes: Vec<NodeRow>,
     pub filesystems: Vec<FilesystemRow>,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize, ToSchema)]
+#[schema(as = Node)]
 pub struct NodeRow {
     pub id: u64,
     pub up: bool,
@@ -48,6 +50,13 @@ pub struct NodeRow {
     pub scrubbed_bytes: u64,
     pub compacted_bytes: u64,
     pub mended_shards: u64,
+    /// When its counts were read, from its start.
+    pub uptime_ms: u64,
+    /// These are null until the cluster's leader has heard from it.
+    pub version: Option<String>,
+    /// The highest that it can take.
+    pub feature_level: Option<u32>,
+    pub api_url: Option<String>,
     pub control_address: String,
     pub fabric_address: String,
     /// Each with its transport.
@@ -55,9 +64,11 @@ pub struct NodeRow {
     pub devices: Vec<DeviceRow>,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize, ToSchema)]
+#[schema(as = Device)]
 pub struct DeviceRow {
     pub id: String,
+    pub node: u64,
     pub path: String,
     pub capacity_bytes: u64,
     pub used_bytes: u64,
@@ -66,6 +77,9 @@ pub struct DeviceRow {
     /// File data since its node started.
     pub read_bytes: u64,
     pub written_bytes: u64,
+    /// The reads that it has served since then, and the time that all of them took.
+    pub reads: u64,
+    pub read_ns: u64,
     /// Its node is up, and can't use it or find it.
     pub failed: bool,
     pub draining: bool,
@@ -73,12 +87,49 @@ pub struct DeviceRow {
     pub drive: Option<DriveRow>,
 }
 
+/// What a drive says about itself. What it has not said is null.
+#[derive(Clone, Serialize, ToSchema)]
+#[schema(as = Drive)]
+pub struct DriveRow {
+    pub pci_address: String,
+    pub serial: Option<String>,
+    pub model: Option<String>,
+    pub wear_percent: Option<u32>,
+    pub temperature_celsius: Option<i32>,
+    pub media_errors: Option<u64>,
+    pub warnings: Vec<String>,
+    /// Only a node knows this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resets: Option<u32>,
+}
+
+impl From<DriveReport> for DriveRow {
+    fn from(DriveReport { pci_address, serial, model, health, resets }: DriveReport) -> Self {
+        Self {
+            pci_address,
+            serial: Some(serial).filter(|text| !text.is_empty()),
+            model: Some(model).filter(|text| !text.is_empty()),
+            wear_percent: health.as_ref().map(|health| health.wear_percent),
+            temperature_celsius: health.as_ref().and_then(|health| health.temperature_celsius),
+            media_errors: health.as_ref().map(|health| health.media_errors),
+            warnings: health.map(|health| health.warnings).unwrap_or_default(),
+            resets: Some(resets),
+        }
+    }
+}
+
 /// What only the filesystem's own group knows is null while that has no quorum.
-#[derive(Serialize)]
+#[derive(Clone, Serialize, ToSchema)]
+#[schema(as = Filesystem)]
 pub struct FilesystemRow {
     pub name: String,
+    /// No other filesystem of the cluster ever has it.
+    pub id: u32,
     pub protection: String,
+    /// Null also if there is none.
     pub quota_bytes: Option<u64>,
+    pub quota_files: Option<u64>,
+    pub feature_level: Option<u32>,
     pub leader: Option<u64>,
     pub bytes: Option<u64>,
     pub files: Option<u64>,
@@ -105,7 +156,8 @@ pub fn gather(cluster: &Cluster) -> Result<Status> {
         misplaced_chunks: filesystems.iter().filter_map(|row| row.misplaced_chunks).sum(),
         used_bytes: devices().map(|device| device.used_bytes).sum(),
         capacity_bytes: devices().map(|device| device.capacity_bytes).sum(),
-        api_url: None,
+        api_url: nodes.iter().filter(|node| node.up).find_map(|node| node.api_url.clone()),
+        feature_level: described.feature_level.max(1),
         leader: described.leader,
         voters: described.voters,
         nodes,
@@ -125,7 +177,7 @@ pub fn describe_settled(cluster: &Cluster) -> Result<message::Cluster> {
     }
 }
 
-fn node_row(status: &NodeStatus) -> NodeRow {
+pub fn node_row(status: &NodeStatus) -> NodeRow {
     let (node, vitals) = (status.record().clone(), status.vitals.unwrap_or_default());
     let device_row = |device: &message::Device| {
         let load = status.loads.iter().find(|load| load.id == device.id);
@@ -133,12 +185,15 @@ fn node_row(status: &NodeStatus) -> NodeRow {
         let load = load.cloned().unwrap_or_default();
         DeviceRow {
             id: DeviceId(device.id).to_string(),
+            node: node.id,
             path: device.path.clone(),
             capacity_bytes: device.capacity_bytes,
             used_bytes: load.used_bytes,
             free_bytes: load.free_bytes,
             read_bytes: load.traffic.unwrap_or_default().read_bytes,
             written_bytes: load.traffic.unwrap_or_default().written_bytes,
+            reads: load.traffic.unwrap_or_default().gets,
+            read_ns: load.traffic.unwrap_or_default().get_ns,
             failed,
             draining: [node.duty(), device.duty()].contains(&Duty::Draining),
             drive: load.drive.map(DriveRow::from),
@@ -156,6 +211,10 @@ fn node_row(status: &NodeStatus) -> NodeRow {
         scrubbed_bytes: vitals.scrubbed_bytes,
         compacted_bytes: vitals.compacted_bytes,
         mended_shards: vitals.mended_shards,
+        uptime_ms: vitals.uptime_ms,
+        version: status.program.as_ref().map(|it| it.version.clone()),
+        feature_level: status.program.as_ref().map(|it| it.feature_level),
+        api_url: status.program.as_ref().map(|it| it.api_url.clone()).filter(|it| !it.is_empty()),
         devices: node.devices.iter().map(device_row).collect(),
         rack: Some(node.rack).filter(|rack| !rack.is_empty()),
         control_address: node.control_address,
@@ -179,7 +238,10 @@ pub fn filesystem_rows(cluster: &Cluster, described: &message::Cluster) -> Vec<F
         FilesystemRow {
             name: filesystem.name.clone(),
             protection: filesystem.protection.unwrap_or_default().to_string(),
-            quota_bytes: Some(filesystem.quota_bytes).filter(|&bytes| bytes > 0),
+            id: filesystem.id,
+            quota_bytes: summary.as_ref().and_then(|summary| limit(summary.quota_bytes)),
+            quota_files: summary.as_ref().and_then(|summary| limit(summary.quota_files)),
+            feature_level: summary.as_ref().map(|summary| summary.feature_level.max(1)),
             leader: summary.as_ref().map(|summary| summary.leader),
             bytes: usage.map(|usage| usage.bytes),
             files: usage.map(|usage| usage.files),

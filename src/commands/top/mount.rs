@@ -1,7 +1,6 @@
-//! `sluicefs top`.
+//! A mount's throughput, latency and cache hits.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -9,27 +8,11 @@ use serde::Serialize;
 use sluicefs_proto::message::host_request::Kind;
 use sluicefs_proto::message::{GetStatistics, Statistics};
 
-use crate::config::Interval;
+use super::Args;
 use crate::host::Host;
 use crate::text::size;
 
 const LINES_UNDER_A_HEADING: u64 = 20;
-
-#[derive(clap::Args)]
-pub struct Args {
-    /// Any place in a mount
-    #[arg(default_value = ".")]
-    path: PathBuf,
-    /// The time between lines
-    #[arg(long, value_name = "TIME", default_value = "1s")]
-    interval: Interval,
-    /// Stop after this many
-    #[arg(long, value_name = "N")]
-    count: Option<u64>,
-    /// Print a line of JSON for each
-    #[arg(long)]
-    json: bool,
-}
 
 /// One interval. Rates are for a second.
 #[derive(Debug, PartialEq, Serialize)]

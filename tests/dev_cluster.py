@@ -1,4 +1,4 @@
-"""One `dev` cluster, on a loopback that `run` has made for it."""
+"""A pytest plugin: one `dev` cluster, on a loopback that `run` has made for it."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-assert os.getppid() == 1, "start these with tests/jobs/run, since they throttle the loopback"
+assert os.getppid() == 1, "start these with their folder's `run`, which gives them a loopback"
 
 
 class Cluster:
@@ -55,14 +55,28 @@ class Cluster:
             yield point
 
 
-@pytest.fixture(scope="session")
-def cluster():
+@contextlib.contextmanager
+def started():
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
         dev = Cluster(Path(folder))
         with dev.running(dev.binary, "dev", "--dir", f"{folder}/d", "--size", "4GiB"):
             dev.wait_for("dev", (dev.folder / "d/mnt").is_mount)
             yield dev
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with started() as dev:
+        yield dev
+
+
+@pytest.fixture
+def doomed_cluster(monkeypatch):
+    """One that a test may wreck."""
+    monkeypatch.setenv("SLUICEFS_CONFIG", "")
+    with started() as dev:
+        yield dev
 
 
 @pytest.fixture(scope="session")
