@@ -85,7 +85,7 @@ function signOut(why = "") {
 onSubmit($("#sign-in"), async (fields) => {
   const secret = fields.token.value.trim();
   // A header can't hold just anything, and fetch would fail as if the node were down.
-  if (!/^[!-~]+$/.test(secret)) throw new Error("That is no token. Paste only the line that starts with sfs_.");
+  if (!/^[!-~]+$/.test(secret)) throw new Error("That is no token. Paste only the secret, which is one word.");
   const viewer = await call("GET", "/console/viewer", { secret });
   token.set(secret);
   fields.token.value = "";
