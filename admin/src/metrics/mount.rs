@@ -44,8 +44,9 @@ fn describe(counts: &Statistics, labels: &Labels) -> Sheet {
     }
     sheet.seconds("mount_query_seconds", "The time that those took", labels, counts.query_ns);
     // A class holds the reads that took from one power of two of microseconds to the next.
-    let bounds =
-        (1..counts.read_times.len()).map(|class| (1_u64 << class) as f64 / 1e6).chain([f64::MAX]);
+    let bounds = (1..counts.read_times.len())
+        .map(|class| (1_u64 << class) as f64 / 1e6)
+        .chain([f64::INFINITY]);
     let times = Value::Histogram {
         sum: counts.read_ns as f64 / 1e9,
         buckets: bounds.zip(counts.read_times.iter().copied()).collect(),
