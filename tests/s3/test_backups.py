@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import threading
+import urllib.request
 
 from rig import (
     MIB,
@@ -127,6 +128,38 @@ def test_backups_are_incremental_and_old_ones_go_with_what_only_they_need(
     wait_for("the schedule", lambda: all(it["id"] > newest for it in backups(url)))
     run("backup", "off", "default")
     assert run("policy", "list", "default", "--json") == "[]\n"
+
+
+def test_backups_are_set_started_listed_and_deleted_by_rest(bucket, mount):
+    url, base = f"s3://{bucket}", json.loads(run("status", "--json"))["api_url"]
+    secret = run("token", "create", "--administrator", "--secret-only").strip()
+
+    def call(method, path, body=None):
+        headers = {"Authorization": f"Bearer {secret}", "Content-Type": "application/json"}
+        request = urllib.request.Request(
+            f"{base}/v1/filesystems/default/{path}",
+            body and json.dumps(body).encode(),
+            headers,
+            method=method,
+        )
+        with urllib.request.urlopen(request, timeout=60) as answer:
+            return json.loads(answer.read() or "null")
+
+    def ids():
+        return [backup["id"] for backup in call("GET", "backups")["items"]]
+
+    write(mount, {"first": b"1"})
+    call("PUT", "backup", {"place": {"url": url}, "every_seconds": 86400, "keep": 5})
+    [first] = wait_for("the first backup", ids)
+    write(mount, {"second": b"2"})
+    call("POST", "backups")
+    [second] = wait_for("the second backup", lambda: ids()[1:])
+    assert "newest" in refusal("backup", "delete", url, "--id", second)[0]
+    call("DELETE", f"backups/{first}")
+    assert ids() == [second] == [backup["id"] for backup in backups(url)]
+    assert " is whole: 2 " in run("backup", "verify", url)
+    call("DELETE", "policies/backup")
+    assert call("GET", "policies")["items"] == []
 
 
 def test_damage_is_named_and_never_restored_and_a_lost_blob_is_made_good(
