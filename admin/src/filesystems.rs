@@ -139,7 +139,9 @@ pub fn update(cluster: &Cluster, name: &str, change: FilesystemChange) -> Result
 
 /// By id, so that a later one of the same name is never taken for it. Unless `force`, it must have no clients.
 pub fn delete(cluster: &Cluster, id: FilesystemId, force: bool) -> Result<()> {
-    let connected = if force { Vec::new() } else { block_on(clients::of(cluster, id))? };
+    // A token that may not delete is told so, rather than to force it.
+    let is_moot = force || cluster.token().is_some_and(|token| token.read_only);
+    let connected = if is_moot { Vec::new() } else { block_on(clients::of(cluster, id))? };
     if let Some(first) = connected.first() {
         let whence = if first.address.is_empty() {
             String::new()

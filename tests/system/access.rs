@@ -1,9 +1,12 @@
 //! What the nodes refuse to a client that ignores the rules.
 
 use std::fs;
+use std::io::Write;
 use std::net::Ipv4Addr;
+use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
+use rustix::process::Signal;
 use sluicefs_proto::id::GroupId;
 use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::message::query::Kind as Question;
@@ -16,8 +19,8 @@ use sluicefs_proto::message::{
 use sluicefs_proto::shard::{ShardError::Denied, ShardId};
 use sluicefs_proto::ticket::{Rights, SignedTicket};
 
-use crate::rig::{Rig, assert_same, mounted, pattern, wait_for};
-use crate::rogue::{ROOT, Rogue, http_status, knock, token};
+use crate::rig::{MIB, Rig, assert_same, children, mounted, pattern, signal, wait_for};
+use crate::rogue::{ROOT, Rogue, http_status, knock, mount_as, token};
 
 const BYTES: usize = 300_000;
 
@@ -182,6 +185,10 @@ fn a_missing_revoked_expired_or_misplaced_token_gets_nothing() {
         );
     }
 
+    for folder in ["log", "state"] {
+        let mode = fs::metadata(rig.path("d/node1/metadata").join(folder)).unwrap().mode();
+        assert_eq!(mode & 0o777, 0o700);
+    }
     let actions = rig.say(&["audit"]);
     assert!(["t0", "t1", "t2"].iter().all(|name| actions.matches(name).count() == 2), "{actions}");
     for secret in &secrets[2..] {
@@ -274,4 +281,30 @@ fn a_token_stays_in_its_folder_and_acts_as_its_user() {
     }
     member.change(remove(ROOT, "inside")).unwrap();
     assert_eq!(rig.text("b/outside"), "a/outside");
+}
+
+#[test]
+fn a_tenant_that_drains_slowly_holds_up_no_other_folders_checkpoints() {
+    let Some(rig) = mounted() else { return };
+    let [stuck, mut neighbour] =
+        [("stuck", "100KiB"), ("neighbour", "1GiB")].map(|(name, rate)| {
+            fs::create_dir(rig.path("a").join(name)).unwrap();
+            token(&rig, name, &[&format!("default:/{name}")]);
+            let cache = format!("{name}-cache");
+            mount_as(&rig, name, &["--write-back", "--cache-dir", &cache, "--drain-rate", rate])
+        });
+    for name in ["stuck", "neighbour"] {
+        let mut file = fs::File::create(rig.path(name).join("checkpoint")).unwrap();
+        file.write_all(&pattern(4, 16 * MIB)).and_then(|()| file.sync_all()).unwrap();
+    }
+    rig.run(&["drain", "neighbour"]);
+    assert!(rig.status()["filesystems"][0]["undrained_bytes"].as_u64() > Some(0));
+    assert_same(&rig.get("neighbour/checkpoint"), &pattern(4, 16 * MIB));
+    children(stuck.0.id())
+        .into_iter()
+        .chain([stuck.0.id()])
+        .rev()
+        .for_each(|pid| signal(pid, Signal::KILL));
+    sluicefs_mount::detach(&rig.path("neighbour")).unwrap();
+    neighbour.wait();
 }

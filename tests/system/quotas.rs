@@ -6,10 +6,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::time::Instant;
 
 use serde_json::json;
+use sluicefs_proto::message::CloseSession;
+use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::shard::ShardError;
 
-use crate::rig::{MIB, Rig, Running, assert_same, mounted, pattern, wait_for};
-use crate::rogue::{Rogue, token};
+use crate::rig::{MIB, Rig, assert_same, mounted, pattern, wait_for};
+use crate::rogue::{Rogue, mount_as, token};
 
 fn save(rig: &Rig, name: &str, bytes: &[u8]) -> Result<(), ErrorKind> {
     let save = || {
@@ -29,17 +31,15 @@ fn totals(rig: &Rig, folder: &str) -> (u64, u64) {
 fn a_hog_is_found_held_to_its_bandwidth_and_stopped_at_its_quota() {
     const RATE: usize = 4 * MIB;
     let Some(rig) = mounted() else { return };
-    for folder in ["a/hog", "a/modest", "c"] {
+    for folder in ["a/hog", "a/modest"] {
         fs::create_dir(rig.path(folder)).unwrap();
         fs::set_permissions(rig.path(folder), fs::Permissions::from_mode(0o777)).unwrap();
     }
     let bytes = pattern(1, 8 * MIB);
     rig.put("shared", &bytes);
     let secret = token(&rig, "hog", &["default", "--uid", "4321"]);
-    let mut mount =
-        Running(rig.command(&["--config", "hog.toml", "mount", "default", "c"]).spawn().unwrap());
-    wait_for("the mount", || rig.path("c/shared").exists().then_some(()));
-    (0..3).for_each(|number| save(&rig, &format!("c/hog/{number}"), &bytes).unwrap());
+    let mut mount = mount_as(&rig, "hog", &[]);
+    (0..3).for_each(|number| save(&rig, &format!("hog/hog/{number}"), &bytes).unwrap());
     save(&rig, "a/modest/note", b"little").unwrap();
 
     let usage = rig.json(&["usage", "default"]);
@@ -47,7 +47,7 @@ fn a_hog_is_found_held_to_its_bandwidth_and_stopped_at_its_quota() {
         [&usage["folders"][1]["path"], &usage["users"][0]["uid"], &usage["users"][0]["bytes"]];
     assert_eq!(largest, [&json!("/hog"), &json!(4321), &json!(24 * MIB)]);
     wait_for("top to name it", || {
-        save(&rig, "c/hog/0", &bytes).unwrap();
+        save(&rig, "hog/hog/0", &bytes).unwrap();
         let top = rig.json(&["top", "--cluster", "--count", "1"]);
         let (client, user) = (&top["clients"][0], &top["users"][0]);
         let is_busy = user["load"]["written_bytes"].as_u64() > Some(MIB as u64);
@@ -56,7 +56,7 @@ fn a_hog_is_found_held_to_its_bandwidth_and_stopped_at_its_quota() {
 
     // A client that does not pace itself gets one node's third, a tenth more, and a burst of 2 s.
     rig.run(&["token", "update", "hog", "--bandwidth", "4MiB"]);
-    let rogue = Rogue::started(&rig, &secret, "default");
+    let mut rogue = Rogue::started(&rig, &secret, "default");
     let (shard, mut served) = (rogue.shard_of("shared"), 0);
     wait_for("the limit", || (rogue.get(shard, MIB) == Err(ShardError::Throttled)).then_some(()));
     let started = Instant::now();
@@ -65,11 +65,13 @@ fn a_hog_is_found_held_to_its_bandwidth_and_stopped_at_its_quota() {
     }
     let allowed = (started.elapsed().as_secs_f64() + 0.1) * RATE as f64 * 1.1 / 3.0;
     assert!(served as f64 <= allowed, "{served} bytes, of {allowed}");
-    assert_same(&fs::read(rig.path("c/shared")).unwrap(), &bytes);
+    // A silent session would keep deleted files from being freed.
+    rogue.change(Kind::CloseSession(CloseSession::default())).unwrap();
+    assert_same(&fs::read(rig.path("hog/shared")).unwrap(), &bytes);
     rig.run(&["token", "update", "hog", "--bandwidth", "0"]);
 
     rig.run(&["quota", "set", "default", "--uid", "4321", "--size", "30MiB"]);
-    assert_eq!(save(&rig, "c/modest/more", &bytes), Err(ErrorKind::QuotaExceeded));
+    assert_eq!(save(&rig, "hog/modest/more", &bytes), Err(ErrorKind::QuotaExceeded));
     assert!(
         rig.json(&["quota", "list", "default"])
             .as_array()
@@ -78,10 +80,25 @@ fn a_hog_is_found_held_to_its_bandwidth_and_stopped_at_its_quota() {
             .any(|it| { it["uid"] == 4321 && it["bytes"].as_u64().unwrap() <= 30 * MIB as u64 })
     );
     save(&rig, "a/modest/own", &bytes).unwrap();
-    fs::remove_file(rig.path("c/hog/1")).unwrap();
-    wait_for("its room to return", || save(&rig, "c/hog/again", &bytes).ok());
+    fs::remove_file(rig.path("hog/hog/1")).unwrap();
+    wait_for("its room to return", || save(&rig, "hog/hog/again", &bytes).ok());
     assert_same(&fs::read(rig.path("b/hog/2")).unwrap(), &bytes);
-    sluicefs_mount::detach(&rig.path("c")).unwrap();
+    sluicefs_mount::detach(&rig.path("hog")).unwrap();
+    mount.wait();
+}
+
+#[test]
+fn closed_files_do_not_pile_up_behind_a_bandwidth_limit() {
+    let Some(rig) = mounted() else { return };
+    token(&rig, "slow", &["default", "--bandwidth", "2MiB"]);
+    let mut mount = mount_as(&rig, "slow", &[]);
+    fs::create_dir(rig.path("slow/files")).unwrap();
+    for number in 0..80 {
+        fs::write(rig.path(format!("slow/files/{number}")), pattern(number, MIB / 8)).unwrap();
+    }
+    let stored = rig.json(&["fs", "list"])[0]["bytes"].as_u64().unwrap();
+    assert!(stored >= 8 * MIB as u64, "of 10 MiB, {stored} bytes are stored");
+    sluicefs_mount::detach(&rig.path("slow")).unwrap();
     mount.wait();
 }
 
@@ -97,6 +114,10 @@ fn a_folders_quota_shows_in_df_and_changes_online() {
 
     save(&rig, "b/team/deep/first", &bytes).unwrap();
     assert_eq!(save(&rig, "b/team/second", &bytes), Err(ErrorKind::QuotaExceeded));
+    let mut nameless = tempfile::tempfile_in(rig.path("b/team/deep")).unwrap();
+    let mut append = || nameless.write_all(&bytes[..MIB]).and_then(|()| nameless.sync_all());
+    assert_eq!((0..9).position(|_| append().is_err()), Some(2));
+    drop(nameless);
     let moved = fs::rename(rig.path("b/elsewhere"), rig.path("b/team/moved"));
     assert_eq!(moved.unwrap_err().kind(), ErrorKind::QuotaExceeded);
     let refused =

@@ -2,13 +2,16 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::executor::block_on;
 use rustix::net::{AddressFamily, SocketType};
 use sluicefs_client::config::ClientConfig;
-use sluicefs_client::{BufferPool, Cluster, DeviceAddress, Error, Payload, ShardOp, ShardOutput};
+use sluicefs_client::{
+    BufferPool, Cluster, DeviceAddress, Error, MountEntry, Payload, ShardOp, ShardOutput,
+};
 use sluicefs_proto::id::{DeviceId, FilesystemId, Generation, GroupId, StripeId};
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
@@ -19,7 +22,7 @@ use sluicefs_proto::message::{
 use sluicefs_proto::shard::{ShardError, ShardId};
 use sluicefs_proto::ticket::SignedTicket;
 
-use crate::rig::Rig;
+use crate::rig::{Rig, Running, wait_for};
 
 pub const ROOT: u64 = 1;
 
@@ -175,4 +178,21 @@ pub fn token(rig: &Rig, name: &str, flags: &[&str]) -> String {
     let made = rig.json(&[&["token", "create", "--name", name], flags].concat());
     std::fs::write(rig.path(format!("{name}.toml")), made["config"].as_str().unwrap()).unwrap();
     made["secret"].as_str().unwrap().into()
+}
+
+/// Mounts `default` with the token of that name, on a folder of that name.
+pub fn mount_as(rig: &Rig, name: &str, flags: &[&str]) -> Running {
+    std::fs::create_dir(rig.path(name)).unwrap();
+    let config = format!("{name}.toml");
+    let mut command = rig.command(&["--config", &config, "mount", "default", name]);
+    let mount = Running(
+        command
+            .args(flags)
+            .args(["--log", &format!("{name}.log")])
+            .stdout(Stdio::null())
+            .spawn()
+            .unwrap(),
+    );
+    wait_for("the mount", || MountEntry::at(&rig.path(name)));
+    mount
 }

@@ -52,7 +52,7 @@ enum Step {
 
 impl Bulk {
     fn pack_bytes(&self) -> u64 {
-        self.reserve_bytes / 8 * 3
+        self.window_bytes() / 8 * 3
     }
 
     fn is_full(&self, state: &State) -> bool {

@@ -13,6 +13,8 @@ mod pending;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use event_listener::Event;
@@ -34,6 +36,8 @@ const MAX_RESERVE_BYTES: u64 = 64 << 20;
 pub struct Bulk {
     clock: Arc<dyn Clock>,
     reserve_bytes: u64,
+    /// Its share of its token's bandwidth. Zero: no limit.
+    bytes_per_second: AtomicU64,
     state: Mutex<State>,
     /// Fires when the task that lands packs may have something to do.
     work: Event,
@@ -83,8 +87,20 @@ impl State {
 impl Bulk {
     pub fn new(clock: Arc<dyn Clock>, memory_bytes: usize) -> Arc<Self> {
         let reserve_bytes = MAX_RESERVE_BYTES.min(memory_bytes as u64 / 8);
-        let (state, work, settled) = Default::default();
-        Arc::new(Self { clock, reserve_bytes, state, work, settled })
+        let (bytes_per_second, state, work, settled) = Default::default();
+        Arc::new(Self { clock, reserve_bytes, bytes_per_second, state, work, settled })
+    }
+
+    pub fn set_rate(&self, bytes_per_second: u64) {
+        self.bytes_per_second.store(bytes_per_second, Relaxed);
+    }
+
+    /// What is pending must be able to land within about a second.
+    fn window_bytes(&self) -> u64 {
+        match self.bytes_per_second.load(Relaxed) {
+            0 => self.reserve_bytes,
+            rate => rate.max(8).min(self.reserve_bytes),
+        }
     }
 
     async fn wait_until(&self, holds: impl Fn(&State) -> bool) {
@@ -131,7 +147,7 @@ impl Bulk {
 
     /// Waits while too much is pending.
     pub async fn wait_for_room(&self) {
-        let limit_bytes = self.reserve_bytes / 4 * 3;
+        let limit_bytes = self.window_bytes() / 4 * 3;
         let has_room = |state: &State| {
             state.pending_bytes <= limit_bytes && state.files.len() < MAX_PENDING_FILES
         };

@@ -98,7 +98,7 @@ impl Client {
             session: Mutex::new(Some(Arc::clone(&session))),
             maintaining: futures::lock::Mutex::default(),
         });
-        client.stripes.limit_rate(session.bytes_per_second());
+        client.follow_rate(&session);
         let weak = || Arc::downgrade(&client);
         clock.spawn(keep_alive(weak()).boxed());
         if client.drain.is_some() {
@@ -190,10 +190,15 @@ impl Client {
             }
             result => {
                 self.follow_order(&session);
-                self.stripes.limit_rate(session.bytes_per_second());
+                self.follow_rate(&session);
                 result.map(|()| self.stripes.follow(session.placement_version()))
             }
         }
+    }
+
+    fn follow_rate(&self, session: &Session) {
+        self.stripes.limit_rate(session.bytes_per_second());
+        self.bulk.set_rate(session.bytes_per_second());
     }
 
     /// Asks the leader, and keeps what the answer leases.

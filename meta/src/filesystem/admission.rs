@@ -21,7 +21,11 @@ pub fn admit(view: &View, sender: &Sender, ask: &mut Ask) -> Result<()> {
         Scope { token: token.id, directory: token.directory, is_confined: token.is_confined() };
     let scope = Some(scope).filter(|_| token.id != 0);
     match ask {
-        Ask::OpenSession(open) => open.scope = scope,
+        Ask::OpenSession(open) => {
+            open.scope = scope;
+            // A host that is lost cancels its group's changes, so another folder's must not be in that.
+            open.order ^= token.directory;
+        }
         Ask::Query(query) => act(token, &mut query.caller),
         Ask::Batch(batch) => {
             batch.scope = scope;

@@ -133,16 +133,16 @@ fn check_all(accounts: &[Account], added: Usage) -> Checked<()> {
 }
 
 /// For bytes that files would gain, or for a new inode. An orphan counts in no tree, so it is held to
-/// its owner's quota, and by itself to what the filesystem has left.
+/// its owner's quota, and by itself to what the filesystem and the folders that it was in have left.
 pub fn check(edit: &mut Edit, inodes: &[Inode], added: Usage) -> Checked<()> {
-    let is_orphan =
-        |inode: &&Inode| inode.orphaned_at != 0 && edit.header.feature_level >= SHARING_LEVEL;
-    let orphans_bytes: u64 = inodes.iter().filter(is_orphan).map(|inode| inode.stored_bytes).sum();
     if added.bytes > 0 {
-        require(
-            added.bytes.saturating_add(orphans_bytes) <= edit.free_quota_bytes()?,
-            Code::QuotaExceeded,
-        )?;
+        let holds_orphans = edit.header.feature_level >= SHARING_LEVEL;
+        let orphans = || inodes.iter().filter(|inode| holds_orphans && inode.orphaned_at != 0);
+        let bytes = added.bytes.saturating_add(orphans().map(|inode| inode.stored_bytes).sum());
+        require(bytes <= edit.free_quota_bytes()?, Code::QuotaExceeded)?;
+        for orphan in orphans() {
+            check_all(&current(edit, None, Some(orphan.parent))?, Usage { bytes, files: 0 })?;
+        }
     }
     if edit.header.quotas == 0 {
         return Ok(());

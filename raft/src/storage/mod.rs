@@ -6,6 +6,7 @@ mod files;
 use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -82,7 +83,9 @@ fn sync_dir(dir: &Path) -> Result<()> {
 fn create_dir_durably(dir: &Path) -> Result<()> {
     let dir = std::path::absolute(dir).map_err(io_failure("find", dir))?;
     let missing = dir.ancestors().take_while(|path| !path.exists()).count();
-    fs::create_dir_all(&dir).map_err(io_failure("create", &dir))?;
+    // Its owner's alone, since rows hold secrets and the libraries choose their files' modes.
+    let mut builder = fs::DirBuilder::new();
+    builder.recursive(true).mode(0o700).create(&dir).map_err(io_failure("create", &dir))?;
     dir.ancestors().skip(1).take(missing).try_for_each(sync_dir)
 }
 
