@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import threading
+import tomllib
 import urllib.request
 
 from rig import (
@@ -132,7 +133,7 @@ def test_backups_are_incremental_and_old_ones_go_with_what_only_they_need(
 
 def test_backups_are_set_started_listed_and_deleted_by_rest(bucket, mount):
     url, base = f"s3://{bucket}", json.loads(run("status", "--json"))["api_url"]
-    secret = json.loads(run("token", "create", "--administrator", "--json"))["secret"]
+    secret = tomllib.loads((mount.parent / "client.toml").read_text())["token"]
 
     def call(method, path, body=None):
         headers = {"Authorization": f"Bearer {secret}", "Content-Type": "application/json"}
