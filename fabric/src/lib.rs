@@ -19,6 +19,7 @@
 //!
 //! `docs/fabric.md` and `docs/rdma.md` describe what travels on the wire.
 
+mod close;
 pub mod digest;
 mod host;
 pub mod memory;
@@ -28,13 +29,15 @@ mod pci;
 pub mod rdma;
 pub mod target;
 pub mod tcp;
+mod transfer;
 pub mod transport;
 
+pub use close::CloseReason;
 pub use host::{BlockError, BlockHost, DeviceAddress, Host, HostOptions, ShardOp, ShardOutput};
 pub use memory::{
     Buffer, BufferPool, CallerMemory, DeviceMemory, MAX_BUFFER_BYTES, Nic, PAGE_BYTES, Payload,
 };
 pub use objects::Objects;
 pub use pci::PciPlace;
-pub use tcp::CloseReason;
+pub use transfer::{Finished, Transfer};
 pub use transport::TransportChoice;

@@ -12,10 +12,9 @@ use std::time::{Duration, Instant, SystemTime};
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use sluicefs_fabric::TransportChoice::{self, Auto, Rdma, Tcp};
 use sluicefs_fabric::rdma::RdmaHostQueue;
-use sluicefs_fabric::tcp::Transfer;
 use sluicefs_fabric::{
     BlockHost, BufferPool, CallerMemory, DeviceAddress, Host, HostOptions, Payload, ShardOp,
-    ShardOutput,
+    ShardOutput, Transfer,
 };
 use sluicefs_proto::id::Generation;
 use sluicefs_proto::message::{Access, Volume};

@@ -4,8 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
-use sluicefs_fabric::tcp::Transfer;
-use sluicefs_fabric::{BlockError, BlockHost, BufferPool};
+use sluicefs_fabric::{BlockError, BlockHost, BufferPool, Transfer};
 use sluicefs_proto::message::{Load, Measurement};
 use sluicefs_proto::nvme::{BlockCommand, Blocks, Status};
 

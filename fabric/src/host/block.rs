@@ -16,7 +16,7 @@ use super::context::Context;
 use super::controller::{Answer, Controller};
 use super::failure::Failure;
 use super::route;
-use crate::tcp::{Finished, Transfer};
+use crate::{Finished, Transfer};
 
 /// The most that this host moves in one command, whatever the target allows.
 const MAX_TRANSFER_BYTES: usize = 4 << 20;

@@ -5,8 +5,7 @@ use sluicefs_proto::nvme::{ConnectData, Nqn};
 use zerocopy::IntoBytes;
 
 use super::HostOptions;
-use crate::BufferPool;
-use crate::tcp::Transfer;
+use crate::{BufferPool, Transfer};
 
 /// The pool serves only admin commands and listings.
 const RETAINED_BYTES: usize = 256 << 10;

@@ -19,8 +19,8 @@ use zerocopy::{FromBytes, Immutable, KnownLayout};
 use super::context::Context;
 use super::failure::Failure;
 use super::watched::{TOKENS_PER_QUEUE, Watched};
-use crate::tcp::{Finished, TcpHostQueue, Transfer};
-use crate::{Buffer, PciPlace};
+use crate::tcp::TcpHostQueue;
+use crate::{Buffer, Finished, PciPlace, Transfer};
 
 /// How soon to ask again a controller that is not yet ready.
 const READY_POLL: Duration = Duration::from_millis(10);

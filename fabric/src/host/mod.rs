@@ -31,8 +31,7 @@ use path::{Completions, Path};
 use route::Route;
 use tickets::Tickets;
 
-use crate::Buffer;
-use crate::tcp::Transfer;
+use crate::{Buffer, Transfer};
 
 /// For the admin queue and the I/O queue.
 const TOKENS_PER_PATH: usize = 2 * watched::TOKENS_PER_QUEUE;

@@ -7,8 +7,7 @@ use sluicefs_proto::id::{DeviceId, Generation};
 use sluicefs_proto::nvme::{Completion, ShardCommand, decode_entries};
 use sluicefs_proto::shard::{ShardEntry, ShardError, ShardId};
 
-use crate::tcp::Transfer;
-use crate::{Buffer, Payload};
+use crate::{Buffer, Payload, Transfer};
 
 /// A device, and where its node's target listens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

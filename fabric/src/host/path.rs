@@ -18,8 +18,7 @@ use super::controller::{Answer, Controller};
 use super::failure::Failure;
 use super::operation::{Operation, ShardOutput, output};
 use super::tickets::Tickets;
-use crate::PciPlace;
-use crate::tcp::{Finished, Transfer};
+use crate::{Finished, PciPlace, Transfer};
 
 pub(super) type Completions<C> = VecDeque<(C, Result<ShardOutput, ShardError>)>;
 

@@ -13,9 +13,9 @@ use super::context::Context;
 use super::failure::Failure;
 #[cfg(feature = "rdma")]
 use crate::rdma::RdmaHostQueue;
-use crate::tcp::{Finished, TcpHostQueue, Transfer};
+use crate::tcp::TcpHostQueue;
 use crate::transport::either;
-use crate::{Buffer, CloseReason, PciPlace};
+use crate::{Buffer, CloseReason, Finished, PciPlace, Transfer};
 
 /// RDMA has one descriptor for completions and one for the connection.
 pub(super) const TOKENS_PER_QUEUE: usize = 2;

@@ -19,8 +19,7 @@ use super::Purpose;
 use super::verbs::{
     Access, CompletionQueue, Done, Endpoint, News, QueuePair, Receives, Slots, Work,
 };
-use crate::tcp::{Finished, Transfer};
-use crate::{Buffer, CloseReason, PciPlace};
+use crate::{Buffer, CloseReason, Finished, PciPlace, Transfer};
 
 /// As on TCP, an id is a slot's index below a count of its uses, and is never 0xffff.
 const MAX_DEPTH: u16 = 1 << 10;

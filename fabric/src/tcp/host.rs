@@ -5,7 +5,6 @@ use std::io;
 use std::net::SocketAddr;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::Arc;
 use std::time::Duration;
 
 use mio::net::TcpStream;
@@ -18,8 +17,8 @@ use socket2::SockRef;
 use super::inbox::Verdict;
 use super::link::{Link, event_source};
 use super::outbox::Source;
-use super::{CloseReason, TURN_BYTES, wire_length};
-use crate::{Buffer, Payload};
+use super::{TURN_BYTES, wire_length};
+use crate::{Buffer, CloseReason, Finished, Transfer};
 
 /// A command id is a slot's index in these low bits, and above them a count of the slot's uses, so
 /// that a target's answer to an earlier command is not taken for one to the present.
@@ -29,32 +28,6 @@ const COMMAND_ID_MASK: u16 = 0x7fff;
 /// Granted data joins the outbox only while that holds less than this. So new capsules overtake
 /// queued data, and their R2Ts are back before it has drained.
 const FEED_BYTES: usize = 256 << 10;
-
-/// A command's data.
-#[derive(Debug)]
-pub enum Transfer {
-    /// There is none.
-    None,
-    /// The target fills the buffer.
-    Read(Buffer),
-    /// The target takes the buffer's bytes.
-    Write(Arc<Buffer>),
-    /// The target takes the payload's data and trailer.
-    WritePayload(Arc<Payload>),
-}
-
-/// A command that the target has answered.
-#[derive(Debug)]
-pub struct Finished<C> {
-    /// What it was submitted with.
-    pub context: C,
-    /// Its data.
-    pub transfer: Transfer,
-    /// The answer. Data that failed its digest gives [`Status::TRANSIENT_TRANSPORT_ERROR`].
-    pub completion: Completion,
-    /// How much of a [`Transfer::Read`] was filled. A target may report success with less than all.
-    pub read_bytes: usize,
-}
 
 /// The host's end of a queue pair. `C` is the caller's context for each command.
 ///
@@ -101,25 +74,6 @@ struct Command<C> {
 event_source!(TcpHostQueue<C>);
 
 impl Transfer {
-    /// The bytes that the command moves.
-    pub fn bytes(&self) -> usize {
-        self.buffer().map_or(0, Buffer::len)
-    }
-
-    pub(crate) fn buffer(&self) -> Option<&Buffer> {
-        match self {
-            Self::None => None,
-            Self::Read(buffer) => Some(buffer),
-            Self::Write(buffer) => Some(buffer),
-            Self::WritePayload(payload) => Some(payload.buffer()),
-        }
-    }
-
-    /// The buffer, if it is the caller's own memory.
-    pub(crate) fn loan(&self) -> Option<&Buffer> {
-        self.buffer().filter(|buffer| buffer.is_lent())
-    }
-
     fn is_write(&self) -> bool {
         matches!(self, Self::Write(_) | Self::WritePayload(_))
     }

@@ -7,8 +7,9 @@ use sluicefs_proto::nvme::tcp::{
     DIGEST_BYTES, Framing, Head, MAX_HEAD_BYTES, MAX_TERMINATION_DATA_BYTES, Sender,
 };
 
+use super::TURN_BYTES;
 use super::socket::Socket;
-use super::{CloseReason, TURN_BYTES};
+use crate::CloseReason;
 
 const STAGING_BYTES: usize = 64 << 10;
 /// Data this long is taken as a sign of more like it, which should not be staged and copied.

@@ -11,8 +11,7 @@ mod socket;
 mod target;
 mod tuning;
 
-pub use host::{Finished, TcpHostQueue, Transfer};
-pub use link::CloseReason;
+pub use host::TcpHostQueue;
 pub use target::TcpTargetQueue;
 pub use tuning::tune;
 

@@ -9,8 +9,8 @@ use sluicefs_proto::checksum::crc32c;
 use sluicefs_proto::nvme::tcp::{Framing, Pdu};
 
 use super::socket::Socket;
-use super::{CloseReason, wire_length};
-use crate::{Buffer, Payload};
+use super::wire_length;
+use crate::{Buffer, CloseReason, Payload};
 
 /// The most slices in one write: enough for the replies to 64 reads.
 const MAX_SLICES: usize = 129;

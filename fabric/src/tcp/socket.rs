@@ -6,7 +6,7 @@ use mio::event::Event;
 use mio::net::TcpStream;
 use socket2::SockRef;
 
-use super::CloseReason;
+use crate::CloseReason;
 
 pub(super) struct Socket {
     pub(super) stream: TcpStream,

@@ -16,9 +16,9 @@ use sluicefs_proto::nvme::{
 use super::inbox::Verdict;
 use super::link::{Link, event_source};
 use super::outbox::Source;
-use super::{CloseReason, wire_length};
+use super::wire_length;
 use crate::target::{Data, Event, RequestId, TargetOptions, TargetQueue};
-use crate::{Buffer, BufferPool, MAX_BUFFER_BYTES, digest};
+use crate::{Buffer, BufferPool, CloseReason, MAX_BUFFER_BYTES, digest};
 
 /// A [`TargetQueue`] on an accepted socket.
 ///

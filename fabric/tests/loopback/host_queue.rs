@@ -3,8 +3,8 @@
 use std::net::TcpListener;
 use std::sync::Arc;
 
-use sluicefs_fabric::tcp::{Finished, TcpHostQueue, Transfer};
-use sluicefs_fabric::{BufferPool, CloseReason, Payload};
+use sluicefs_fabric::tcp::TcpHostQueue;
+use sluicefs_fabric::{BufferPool, CloseReason, Finished, Payload, Transfer};
 use sluicefs_proto::nvme::tcp::{
     DataRange, Digests, Fatal, FatalStatus, Head, IcResp, Pdu, Sender, offset,
 };

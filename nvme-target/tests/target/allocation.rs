@@ -7,8 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use sluicefs_fabric::BufferPool;
-use sluicefs_fabric::tcp::Transfer;
+use sluicefs_fabric::{BufferPool, Transfer};
 use sluicefs_proto::nvme::{BlockCommand, Blocks};
 use sluicefs_target::device::{Device, FileDevice, Io, Queue};
 use sluicefs_target::{Drive, FileIo, Target};

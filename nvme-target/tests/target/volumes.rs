@@ -3,8 +3,7 @@
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use sluicefs_fabric::tcp::Transfer;
-use sluicefs_fabric::{BlockError, BlockHost, BufferPool, HostOptions, Objects};
+use sluicefs_fabric::{BlockError, BlockHost, BufferPool, HostOptions, Objects, Transfer};
 use sluicefs_proto::id::DeviceId;
 use sluicefs_proto::message::{Access, Backing, Volume};
 use sluicefs_proto::nvme::{BlockCommand, BlockRange, Blocks, Nqn, Status};

@@ -87,7 +87,8 @@ impl Drop for Region {
 }
 
 impl Device {
-    /// Registers the buffer's memory the first time, for as long as that lasts. It touches none of the buffer's bytes.
+    /// Registers the buffer's memory the first time, for as long as that lasts. It touches none of
+    /// the buffer's bytes.
     pub(in crate::rdma) fn segment(
         &'static self,
         buffer: &Buffer,

@@ -15,7 +15,6 @@ pub(super) use completions::{CompletionQueue, Done};
 pub(super) use device::Device;
 pub(crate) use device::{check_available, register_everywhere};
 pub(super) use manager::{Endpoint, News};
-
 pub(super) use memory::{Segment, Slots};
 pub(super) use pair::{Access, QueuePair, Receives, SharedReceives, Work};
 
