@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 SCHEME = "sluicefs://"
+# The errors that say that nothing is at a path. Any other leaves that open.
+LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 # How many files `read_many` has open at once.
 _GROUP_FILES = 4096
 _HOST_CONFIG = "/etc/sluicefs/client.toml"
@@ -213,7 +215,9 @@ class FileSystem:
     def _mode(self, path: Path) -> int:
         try:
             return self.stat(path).st_mode
-        except (FileNotFoundError, NotADirectoryError):
+        except OSError as error:
+            if error.errno not in LEADS_NOWHERE:
+                raise
             return 0
 
     def exists(self, path: Path) -> bool:

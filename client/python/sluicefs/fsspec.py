@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from fsspec import AbstractFileSystem
 
-from ._filesystem import SCHEME, FileSystem, connect
+from ._filesystem import LEADS_NOWHERE, SCHEME, FileSystem, connect
 
 _COPY_BYTES = 16 << 20
 
@@ -68,7 +68,9 @@ class SluiceFileSystem(AbstractFileSystem):  # type: ignore[misc]
         fs, inside = self._split(path)
         try:
             found = fs.stat(inside)
-        except NotADirectoryError as error:
+        except OSError as error:
+            if error.errno not in LEADS_NOWHERE:
+                raise
             raise FileNotFoundError(errno.ENOENT, error.strerror, path) from None
         return self._describe(self._strip_protocol(path), found)
 

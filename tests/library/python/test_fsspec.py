@@ -116,3 +116,13 @@ def test_no_move_loses_a_file_or_a_link(folder, mounted):
     assert (mounted / "copied/latest/f").read_bytes() == b"kept"
     assert os.readlink(mounted / "copied/dangling") == "nowhere"
     assert os.listdir(mounted / "renamed") == []
+
+
+def test_a_link_to_itself_is_listed_and_copied_as_one_that_dangles(folder, mounted):
+    fs, top = fsspec.filesystem("sluicefs"), f"default/{folder}"
+    fs.pipe_file(f"{top}/d/f", b"kept")
+    (mounted / "d/loop").symlink_to("loop")
+    assert [entry["type"] for entry in fs.ls(f"{top}/d")] == ["file", "other"]
+    assert not fs.exists(f"{top}/d/loop") and fs.lexists(f"{top}/d/loop")
+    fs.cp_file(f"{top}/d/loop", f"{top}/copy")
+    assert os.readlink(mounted / "copy") == "loop"
