@@ -1,7 +1,6 @@
 //! What the nodes refuse to a client that ignores the rules.
 
 use std::fs;
-use std::io::Write;
 use std::net::Ipv4Addr;
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
@@ -19,7 +18,7 @@ use sluicefs_proto::message::{
 use sluicefs_proto::shard::{ShardError::Denied, ShardId};
 use sluicefs_proto::ticket::{Rights, SignedTicket};
 
-use crate::rig::{MIB, Rig, assert_same, children, mounted, pattern, signal, wait_for};
+use crate::rig::{MIB, Rig, assert_same, children, mounted, pattern, save, signal, wait_for};
 use crate::rogue::{ROOT, Rogue, http_status, knock, mount_as, token};
 
 const BYTES: usize = 300_000;
@@ -297,8 +296,7 @@ fn a_tenant_that_drains_slowly_holds_up_no_other_folders_checkpoints() {
             mount_as(&rig, name, &["--write-back", "--cache-dir", &cache, "--drain-rate", rate])
         });
     for name in ["stuck", "neighbour"] {
-        let mut file = fs::File::create(rig.path(name).join("checkpoint")).unwrap();
-        file.write_all(&pattern(4, 16 * MIB)).and_then(|()| file.sync_all()).unwrap();
+        save(&rig.path(name).join("checkpoint"), &pattern(4, 16 * MIB)).unwrap();
     }
     rig.run(&["drain", "neighbour"]);
     assert!(rig.status()["filesystems"][0]["undrained_bytes"].as_u64() > Some(0));

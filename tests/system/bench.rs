@@ -29,7 +29,7 @@ fn a_survey_covers_every_link_and_drive_and_leaves_the_data_as_it_was() {
     let (mut host, data) = (volumes::connect(address, &nqn).unwrap(), pattern(1, 8 * MIB));
     host.write(0, &data).unwrap();
     rig.put("file", &data);
-    let used = || rig.status()["used_bytes"].as_u64().unwrap();
+    let used = || rig.used_bytes();
     let before = wait_for("it all to be counted", || Some(used()).filter(|used| *used > 24 << 20));
 
     let found = rows(&rig, &["--block-size", "64K", "--depth", "4", "--devices", "8M"]);

@@ -2,19 +2,12 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::path::Path;
 
 use rustix::process::Signal;
 
 use crate::machine;
-use crate::rig::{MIB, Rig, assert_same, mounted, pattern, proc_field, wait_for};
+use crate::rig::{MIB, Rig, assert_same, mounted, pattern, proc_field, save, wait_for};
 use crate::takeover::replace_server;
-
-fn save(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let mut file = File::create(path)?;
-    file.write_all(bytes)?;
-    file.sync_all()
-}
 
 fn wait_until_empty(rig: &Rig) {
     wait_for("the devices to empty", || (rig.status()["used_bytes"] == 0).then_some(()));

@@ -164,7 +164,7 @@ fn an_open_file_outlives_its_name_on_the_other_mount() {
     fs::remove_dir(rig.path("a/folder")).unwrap();
 
     // Once a file that was deleted later has been freed, the held one has had its chance to be.
-    let used = || rig.status()["used_bytes"].as_u64().unwrap();
+    let used = || rig.used_bytes();
     fs::write(rig.path("a/later"), pattern(2, 16 * MIB)).unwrap();
     wait_for("it to be counted", || (used() > 48 << 20).then_some(()));
     fs::remove_file(rig.path("a/later")).unwrap();

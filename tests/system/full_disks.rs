@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use rustix::mount::MountFlags;
 
 use crate::machine;
-use crate::rig::{MIB, Rig, assert_same, pattern, wait_for};
+use crate::rig::{MIB, Rig, assert_same, pattern, save, wait_for};
 
 /// A cluster whose devices are far larger than the disk that they are on.
 fn on_a_small_disk() -> Option<Rig> {
@@ -30,10 +30,7 @@ fn assert_full(error: &io::Error) {
 fn a_sparse_device_that_cant_grow_refuses_writes_until_files_are_deleted() {
     let Some(rig) = on_a_small_disk() else { return };
     let data = pattern(2, 16 * MIB);
-    let save = |number: usize| {
-        let mut file = File::create(rig.path(format!("a/{number}")))?;
-        file.write_all(&data).and_then(|()| file.sync_all())
-    };
+    let save = |number: usize| save(&rig.path(format!("a/{number}")), &data);
     let (saved, error) = (0..40).find_map(|number| Some((number, save(number).err()?))).unwrap();
     assert_full(&error);
     assert!(saved >= 3);

@@ -86,8 +86,7 @@ fn a_filesystem_is_created_listed_mounted_as_a_daemon_and_kept_apart() {
     }
     let rig = Rig::started(&[]);
     rig.run(&["fs", "create", "runs", "--quota", "1G", "--protection", "2x"]);
-    let listed: serde_json::Value =
-        serde_json::from_slice(&rig.run(&["fs", "list", "--json"])).unwrap();
+    let listed = rig.json(&["fs", "list"]);
     let runs = listed.as_array().unwrap().iter().find(|row| row["name"] == "runs").unwrap();
     assert_eq!((&runs["protection"], &runs["quota_bytes"]), (&"2x".into(), &(1 << 30).into()));
 

@@ -14,11 +14,7 @@ use crate::rig::{MIB, Rig, assert_same, mounted, pattern, wait_for};
 use crate::rogue::{Rogue, mount_as, token};
 
 fn save(rig: &Rig, name: &str, bytes: &[u8]) -> Result<(), ErrorKind> {
-    let save = || {
-        let mut file = fs::File::create(rig.path(name))?;
-        file.write_all(bytes).and_then(|()| file.sync_all())
-    };
-    save().map_err(|error| error.kind())
+    crate::rig::save(&rig.path(name), bytes).map_err(|error| error.kind())
 }
 
 /// Bytes and files, as `df` gives them.

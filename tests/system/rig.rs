@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
@@ -40,6 +41,13 @@ pub fn pattern(seed: u64, length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
     bytes
+}
+
+/// Writes a whole file, and syncs it.
+pub fn save(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut file = fs::File::create(path)?;
+    file.write_all(bytes)?;
+    file.sync_all()
 }
 
 /// Compares without printing megabytes.
@@ -245,6 +253,10 @@ impl Rig {
 
     pub fn status(&self) -> Value {
         self.json(&["status"])
+    }
+
+    pub fn used_bytes(&self) -> u64 {
+        self.status()["used_bytes"].as_u64().unwrap()
     }
 
     pub fn wait_for_status(&self, what: &str, holds: impl Fn(&Value) -> bool) -> Value {

@@ -9,10 +9,6 @@ use rustix::io::Errno;
 use crate::rig::{MIB, Rig, Running, assert_same, mounted, pattern, wait_for};
 use crate::sync::{archive, as_root, shell};
 
-fn used_bytes(rig: &Rig) -> u64 {
-    rig.status()["used_bytes"].as_u64().unwrap()
-}
-
 fn names(rig: &Rig) -> Vec<String> {
     let all = rig.json(&["snapshot", "list", "default"]);
     all.as_array().unwrap().iter().map(|it| it["name"].as_str().unwrap().into()).collect()
@@ -58,10 +54,10 @@ fn a_snapshot_is_hidden_read_only_and_mountable_and_undoes_an_rm_rf() {
     shell(&rig, "umount c");
     assert!(mount.wait().success());
 
-    let before = used_bytes(&rig);
+    let before = rig.used_bytes();
     rig.run(&["snapshot", "restore", "default", "one", "/set"]);
     assert_same(&archive(&rig, "b/set"), &whole);
-    assert!(used_bytes(&rig) < before + MIB as u64);
+    assert!(rig.used_bytes() < before + MIB as u64);
     // Neither its size nor its time gives this change away.
     shell(
         &rig,
@@ -96,7 +92,7 @@ fn a_snapshot_stays_exact_through_overwrites_compaction_and_repair_and_then_give
         return;
     }
     let mut rig = Rig::started(&["--nodes", "4", "--size", "1GiB"]);
-    let (empty, mut bytes) = (used_bytes(&rig), pattern(1, 32 * MIB));
+    let (empty, mut bytes) = (rig.used_bytes(), pattern(1, 32 * MIB));
     fs::write(rig.path("a/file"), &bytes).unwrap();
     let (mut rng, mut states) = (fastrand::Rng::with_seed(1), Vec::new());
     for name in ["one", "two", "three"] {
@@ -126,7 +122,7 @@ fn a_snapshot_stays_exact_through_overwrites_compaction_and_repair_and_then_give
 
     let open = File::open(rig.path("a/.snapshots/one/file")).unwrap();
     fs::remove_file(rig.path("a/file")).unwrap();
-    assert!(used_bytes(&rig) > empty + 3 * 32 * MIB as u64);
+    assert!(rig.used_bytes() > empty + 3 * 32 * MIB as u64);
     for name in ["one", "three"] {
         rig.run(&["snapshot", "delete", "default", name]);
     }
@@ -139,11 +135,11 @@ fn a_clone_moves_no_data_and_then_goes_its_own_way() {
     let Some(rig) = as_root() else { return };
     make_tree(&rig);
     rig.run(&["drain", "a"]);
-    let (whole, before) = (archive(&rig, "b/set"), used_bytes(&rig));
+    let (whole, before) = (archive(&rig, "b/set"), rig.used_bytes());
     rig.run(&["clone", "a/set", "a/copy"]);
     rig.run(&["clone", "default:/set/large", "default:/one"]);
     rig.run(&["clone", "default:/set/", "default:/set/inner"]);
-    assert!(used_bytes(&rig) < before + MIB as u64);
+    assert!(rig.used_bytes() < before + MIB as u64);
     assert_same(&archive(&rig, "b/set/inner"), &whole);
     shell(&rig, "echo x | dd of=a/set/large conv=notrunc; rm -r a/set");
     assert_same(&archive(&rig, "b/copy"), &whole);

@@ -23,8 +23,8 @@ pub fn connect(address: SocketAddr, nqn: &str) -> Result<BlockHost, BlockError> 
 
 /// Makes a volume of 8 MiB for [`HOST`], and returns where it is.
 pub fn create(rig: &Rig, name: &str, flags: &[&str]) -> (SocketAddr, String) {
-    let create = ["volume", "create", name, "--size", "8M", "--allow-host", HOST, "--json"];
-    let made: Value = serde_json::from_slice(&rig.run(&[&create, flags].concat())).unwrap();
+    let create = ["volume", "create", name, "--size", "8M", "--allow-host", HOST];
+    let made = rig.json(&[&create, flags].concat());
     let address = format!("{}:{}", made["address"].as_str().unwrap(), made["port"]);
     (address.parse().unwrap(), made["nqn"].as_str().unwrap().into())
 }
