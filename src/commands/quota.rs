@@ -6,7 +6,7 @@ use sluicefs_admin::values::{Count, Id};
 
 use super::usage::print_accounts;
 use crate::config::{self, Size};
-use crate::text::JsonFlag;
+use crate::text::{JsonFlag, print_json, printable, say};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -53,7 +53,11 @@ pub fn run(command: Command, config: &config::Flag) -> Result<()> {
                 filesystem,
                 QuotaChange { path, uid: uid.map(Id), quota_bytes, quota_files },
             )?;
-            json.print(&usage::quotas(&cluster, filesystem)?, |_| Ok(()))
+            if json.json {
+                return print_json(&usage::quotas(&cluster, filesystem)?);
+            }
+            let user = uid.map_or(String::new(), |uid| format!("user {uid} in "));
+            say(format_args!("set the quota of {user}{}", printable(place.as_bytes())))
         }
         Command::List { filesystem, json } => json
             .print(&usage::quotas(&cluster, &filesystem)?, |all| print_accounts("QUOTA OF", all)),

@@ -31,7 +31,8 @@ pub fn run(args: &Args, config: &config::Flag) -> Result<()> {
     let (began, mut status) = (Instant::now(), gather(&cluster));
     let is_at_rest = |status: &Status| status.healthy && status.misplaced_chunks == 0;
     // A node that has just been stopped counts as up for a while, by its last report.
-    let mut first_uptimes = BTreeMap::new();
+    let first_nodes = status.iter().flat_map(|status| &status.nodes);
+    let mut first_uptimes = BTreeMap::from_iter(first_nodes.map(|node| (node.id, node.uptime_ms)));
     let mut is_stale =
         |node: &&NodeRow| *first_uptimes.entry(node.id).or_insert(node.uptime_ms) == node.uptime_ms;
     let mut is_current = |status: &Status| status.nodes.iter().filter(&mut is_stale).count() == 0;
