@@ -60,15 +60,17 @@ pub fn create(
         )));
     }
 
-    header.last_filesystem += 1;
-    let id = header.last_filesystem;
-    // Filesystems start at different nodes, which spreads their leaders.
-    let first_voter = serving[(id as usize - 1) % serving.len()].record().id;
     let up: Vec<_> =
         serving.iter().filter(|node| !down.contains(&node.record().id)).cloned().collect();
     if up.is_empty() {
         return Err(invalid("every node that could hold it is down; start one first".into()));
     }
+
+    // The header is stored even after a refusal, so every check comes before this.
+    header.last_filesystem += 1;
+    let id = header.last_filesystem;
+    // Filesystems start at different nodes, which spreads their leaders.
+    let first_voter = serving[(id as usize - 1) % serving.len()].record().id;
     let removed = writer
         .rows()
         .list(&nodes().all(), usize::MAX)?
@@ -103,4 +105,23 @@ pub fn delete(writer: &mut Writer, header: &mut ClusterHeader, index: u64, id: u
         header.access_index = index;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::table::tests::MemoryRows;
+
+    #[test]
+    fn a_create_that_finds_every_node_down_uses_up_no_id() {
+        let (mut rows, mut header) = (MemoryRows::default(), ClusterHeader::default());
+        let mut writer = Writer::new(&mut rows, 1, 0);
+        let node = crate::plan::tests::nodes(1, 1)[0].record().clone();
+        let mut ask =
+            CreateFilesystem { name: "a".into(), down: vec![node.id], ..Default::default() };
+        assert!(nodes::register(&mut writer, node).is_ok());
+        assert!(create(&mut writer, &mut header, ask.clone()).is_err());
+        ask.down.clear();
+        assert_eq!(create(&mut writer, &mut header, ask).ok().map(|made| made.id), Some(1));
+    }
 }
