@@ -12,7 +12,7 @@ use sluicefs_proto::message::{
     Reference, References, Stripe, Upkeep, query,
 };
 
-use crate::rewrite::Rewriter;
+use crate::rewrite::{Rewriter, unknown_stripe};
 use crate::sweep::is_nearly_full;
 use crate::{IDLE, Keeper};
 
@@ -112,17 +112,14 @@ impl Keeper {
                 Err(error) if matches!(error.code(), Some(Code::Stale | Code::NotFound)) => break,
                 map => map?,
             };
-            let stripes: BTreeMap<u64, &Stripe> =
-                map.stripes.iter().map(|it| (it.id, it)).collect();
-            for extent in map.extents.iter().filter_map(|extent| extent.clip(offset, u64::MAX)) {
-                let is_short =
-                    extent.length < SHORT_EXTENT_BYTES && !stripes[&extent.stripe].is_promised();
+            for (extent, stripe) in extents_from(&map, offset)? {
+                let is_short = extent.length < SHORT_EXTENT_BYTES && !stripe.is_promised();
                 if !is_short || extent.offset != end {
                     (held, length) = (Vec::new(), 0);
                 }
                 end = extent.end();
                 if is_short {
-                    held.push((extent, stripes[&extent.stripe].clone()));
+                    held.push((extent, stripe.clone()));
                     length += 1;
                 }
                 if length >= RUN_EXTENTS {
@@ -173,11 +170,34 @@ impl Keeper {
             live_bytes += part_end.saturating_sub(part.stripe_offset.max(end));
             end = end.max(part_end);
         }
-        if stripe.length - live_bytes >= live_bytes.max(FEWEST_DEAD_BYTES) {
+        if stripe.length.saturating_sub(live_bytes) >= live_bytes.max(FEWEST_DEAD_BYTES) {
             for part in parts {
                 rewriter.push(part, stripe).await?;
             }
         }
         Ok(())
+    }
+}
+
+/// The map's extents from `offset` on, each with its stripe.
+fn extents_from(map: &FileMap, offset: u64) -> Result<Vec<(Extent, &Stripe)>> {
+    let stripes: BTreeMap<u64, &Stripe> = map.stripes.iter().map(|it| (it.id, it)).collect();
+    let with_stripe = |extent: Extent| {
+        Ok((extent, *stripes.get(&extent.stripe).ok_or_else(|| unknown_stripe(extent))?))
+    };
+    map.extents.iter().filter_map(|extent| extent.clip(offset, u64::MAX)).map(with_stripe).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_map_that_lacks_an_extents_stripe_is_an_error() {
+        let extent = Extent { offset: 0, length: 10, stripe: 7, stripe_offset: 0 };
+        let mut map = FileMap { extents: vec![extent], ..FileMap::default() };
+        assert!(extents_from(&map, 0).is_err());
+        map.stripes.push(Stripe { id: 7, ..Stripe::default() });
+        assert_eq!(extents_from(&map, 0).unwrap(), [(extent, &map.stripes[0])]);
     }
 }

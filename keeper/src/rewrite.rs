@@ -5,11 +5,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use sluicefs_client::{Buffer, Encoded, Result, StripeIo};
+use sluicefs_client::{Buffer, Encoded, Error, Result, StripeIo};
 use sluicefs_proto::id::{FilesystemId, StripeId};
 use sluicefs_proto::limits::{MAX_COMMIT_WRITES, MAX_STRIPE_CHUNKS};
 use sluicefs_proto::message::operation::Kind;
-use sluicefs_proto::message::{Extent, ExtentMove, Reference, Rewrite, SetState, Stripe};
+use sluicefs_proto::message::{
+    Code, Extent, ExtentMove, Failure, Reference, Rewrite, SetState, Stripe,
+};
 
 use crate::Keeper;
 use crate::shift::Shift;
@@ -26,6 +28,7 @@ pub struct Rewriter<'a> {
     is_urgent: bool,
     limit_bytes: u32,
     sources: Vec<Source>,
+    /// The stripe of every source.
     stripes: BTreeMap<u64, Stripe>,
     bytes: u32,
     extents: usize,
@@ -38,6 +41,12 @@ struct Source {
     stripe: u64,
     range: Range<u32>,
     users: Vec<Reference>,
+}
+
+/// For a leader's answer in which an extent's stripe is missing, or is not the one asked about.
+pub fn unknown_stripe(extent: Extent) -> Error {
+    let detail = format!("the leader names stripe {} without its record", StripeId(extent.stripe));
+    Failure::new(Code::Unspecified, detail).into()
 }
 
 /// Cuts an extent at each multiple of `step` in its stripe.
@@ -83,6 +92,9 @@ impl<'a> Rewriter<'a> {
 
     pub async fn push(&mut self, user: Reference, stripe: &Stripe) -> Result<()> {
         let part = user.extent.unwrap_or_default();
+        if part.stripe != stripe.id {
+            return Err(unknown_stripe(part));
+        }
         let (start, end) = (part.stripe_offset, part.stripe_offset + part.length);
         let joins = |last: &Source| last.stripe == part.stripe && last.range.contains(&start);
         let is_shared = self.sources.last().is_some_and(joins);
