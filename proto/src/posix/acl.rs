@@ -1,9 +1,9 @@
 //! POSIX ACLs. They are kept as Linux passes them: a version, and then a tag, permissions and an id
 //! for each entry, all little-endian.
 
-use super::{Ruling, access, require};
+use super::{Ruling, access, attributes, require};
 use crate::limits::MAX_ACL_ENTRIES;
-use crate::message::{Caller, Code, Inode, mode};
+use crate::message::{Caller, Code, Inode};
 
 /// The attribute that holds an inode's ACL.
 pub const ACCESS: &[u8] = b"system.posix_acl_access";
@@ -127,9 +127,7 @@ pub fn set(caller: &Caller, inode: &mut Inode, name: &[u8], acl: Option<&[u8]>) 
     }
     if let Some(acl) = acl {
         inode.mode = inode.mode & !0o777 | permissions(acl);
-        if !access::is_root(caller) && !access::in_group(caller, inode.gid) {
-            inode.mode &= !mode::SETGID;
-        }
+        attributes::drop_foreign_setgid(caller, inode);
     }
     inode.access_acl = acl.filter(|acl| has_mask(acl)).unwrap_or_default().to_vec();
     Ok(())
@@ -138,6 +136,7 @@ pub fn set(caller: &Caller, inode: &mut Inode, name: &[u8], acl: Option<&[u8]>) 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::message::mode;
 
     fn acl(entries: &[(u16, u16, u32)]) -> Vec<u8> {
         let encode = |&(tag, access, id): &(u16, u16, u32)| {

@@ -19,9 +19,7 @@ pub fn new_inode(caller: &Caller, parent: &Inode, op: &Create, now_ns: i64) -> R
         parent: parent.id,
         ..Inode::default()
     };
-    if !access::is_root(caller) && !access::in_group(caller, inode.gid) {
-        inode.mode &= !mode::SETGID;
-    }
+    drop_foreign_setgid(caller, &mut inode);
     match op.mode & mode::TYPE {
         mode::FILE | mode::FIFO | mode::SOCKET => {}
         mode::BLOCK_DEVICE | mode::CHARACTER_DEVICE => {
@@ -91,9 +89,7 @@ pub fn change(caller: &Caller, inode: &mut Inode, op: &SetAttributes, now_ns: i6
     }
     if let Some(permissions) = op.mode {
         inode.mode = inode.mode & mode::TYPE | permissions & mode::PERMISSIONS;
-        if !access::is_root(caller) && !access::in_group(caller, inode.gid) {
-            inode.mode &= !mode::SETGID;
-        }
+        drop_foreign_setgid(caller, inode);
         acl::follow_mode(inode);
     }
     let resolve = |time: NewTime| time.unix_ns.unwrap_or(now_ns);
@@ -113,6 +109,13 @@ pub fn mark_written(caller: &Caller, inode: &mut Inode, now_ns: i64) {
 /// What a file that was created or removed under a write lease does to its directory's times.
 pub fn mark_named(directory: &mut Inode, then_ns: i64) {
     (directory.mtime_ns, directory.ctime_ns) = (then_ns, directory.ctime_ns.max(then_ns));
+}
+
+/// Only root and the members of an inode's group may leave it set-group-id.
+pub(super) fn drop_foreign_setgid(caller: &Caller, inode: &mut Inode) {
+    if !access::is_root(caller) && !access::in_group(caller, inode.gid) {
+        inode.mode &= !mode::SETGID;
+    }
 }
 
 /// Clears the bits that make a program run as its owner or group.
