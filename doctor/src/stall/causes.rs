@@ -1,6 +1,7 @@
 //! From measurements to causes. What another program does comes first, then what a trial has shown
 //! to help, and last the limit of the storage itself.
 
+use super::report::percent;
 use super::{Cause, Epoch, Finding, MountActivity, PASS, Report, Server, Work};
 
 /// Writes interfere if they are at least this share of what was read, and this much in a second.
@@ -48,10 +49,6 @@ fn finding(
     fixes: impl IntoIterator<Item = impl Into<String>>,
 ) -> Finding {
     Finding { cause, evidence, fixes: fixes.into_iter().map(Into::into).collect() }
-}
-
-fn percent(share: f64) -> String {
-    format!("{:.0}%", (share * 100.0).floor())
 }
 
 fn rate(bytes_per_second: f64) -> String {

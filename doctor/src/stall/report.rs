@@ -255,6 +255,11 @@ pub(super) fn steps_per_second(epochs: &[Epoch]) -> f64 {
         / epochs.iter().map(|it| it.seconds).sum::<f64>()
 }
 
+/// Rounded down, so that a share just short of the mark does not seem to reach it.
+pub(super) fn percent(share: f64) -> String {
+    format!("{}%", (share * 100.0).floor())
+}
+
 impl Cause {
     /// As people say it.
     pub fn name(self) -> &'static str {
@@ -331,14 +336,13 @@ impl Report {
     pub fn headline(&self) -> String {
         let slowest = self.fleet.iter().min_by(|one, other| one.ratio.total_cmp(&other.ratio));
         let (ratio, cause) = slowest.map_or((self.ratio, self.cause), |it| (it.ratio, it.cause));
-        // It must not be rounded up to the mark.
-        let percent = (ratio * 100.0).floor();
+        let percent = percent(ratio);
         let whose = slowest.map_or("the job".into(), |it| {
             format!("the slowest of {} hosts, {},", self.fleet.len(), it.host)
         });
         let verdict = if self.passed { "PASS" } else { "FAIL" };
         let why = cause.map_or(String::new(), |cause| format!("; the cause is {}", cause.name()));
-        format!("{verdict}: {whose} runs at {percent}% of its speed on synthetic data{why}")
+        format!("{verdict}: {whose} runs at {percent} of its speed on synthetic data{why}")
     }
 
     pub(super) fn summary(&self) -> Summary {

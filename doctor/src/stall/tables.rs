@@ -2,6 +2,7 @@
 
 use bytesize::ByteSize;
 
+use super::report::percent;
 use super::{Cause, Report};
 
 /// Its first row is its heading.
@@ -21,10 +22,6 @@ fn table<const N: usize>(
         title,
         rows: [heading.map(String::from)].into_iter().chain(rows).map(Vec::from).collect(),
     }
-}
-
-fn percent(share: f64) -> String {
-    format!("{}%", (share * 100.0).floor())
 }
 
 fn megabytes(bytes: f64) -> String {
