@@ -39,7 +39,7 @@ use self::request::Work;
 use crate::TargetConfig;
 use crate::controller::{Catalog, Endpoint};
 use crate::device::IoKind;
-use crate::store::{Finished, Job, Reply, Stop, Store};
+use crate::store::{ChecksumCache, Finished, Job, Reply, Stop, Store};
 
 /// Timers count ticks, not the clock, so a target that was paused does not blame its hosts.
 const TICK: Duration = Duration::from_millis(250);
@@ -49,6 +49,9 @@ const MAX_PEEKING: Duration = Duration::from_micros(50);
 
 /// How much a lane finishes before the sockets get their turn. Less makes sends too short.
 const LANE_TURN_BYTES: usize = 512 << 10;
+
+/// A reactor has this many bytes of buffers for each that it has of cached checksums.
+const BUFFERS_TO_CHECKSUMS: usize = 8;
 
 /// Connections have their keys as tokens. The mailbox and the devices need only end a sleep.
 const LISTENER: Token = Token(usize::MAX - 1);
@@ -93,6 +96,7 @@ pub(crate) struct Reactor {
     /// The connections that wait for a buffer. Each gets one, then goes to the back.
     line: VecDeque<usize>,
     buffers: Buffers,
+    checksums: ChecksumCache,
     pacer: Pacer,
     /// The connection that last had a turn, and so the likeliest to bring more.
     latest: usize,
@@ -108,7 +112,8 @@ impl Reactor {
         errands: mpsc::Sender<Result<Reply, ShardError>>,
         config: &TargetConfig,
     ) -> io::Result<Self> {
-        let buffers = Buffers::new(config.buffer_bytes / config.reactors, !config.cores.is_empty());
+        let buffer_bytes = config.buffer_bytes / config.reactors;
+        let buffers = Buffers::new(buffer_bytes, !config.cores.is_empty());
         let acceptor =
             Acceptor::new(parts.poller.registry(), ACCEPTOR, buffers.pool.clone(), catalog.queue)?;
         Ok(Self {
@@ -124,6 +129,7 @@ impl Reactor {
             scheduled: VecDeque::new(),
             line: VecDeque::new(),
             buffers,
+            checksums: ChecksumCache::new(buffer_bytes / BUFFERS_TO_CHECKSUMS),
             latest: 0,
             pacer: Pacer::new(config.poll),
         })
@@ -394,7 +400,7 @@ impl Reactor {
                 device.had_put |= matches!(job.command, ShardCommand::Put { .. });
                 device.store.as_mut().expect("a device's owner has its store").submit(job);
             }
-            Stop::Lane => device.lane.submit(job),
+            Stop::Lane => device.lane.submit(job, &self.checksums),
             Stop::Pool if tag.connection == NO_CONNECTION => return,
             // If nobody listens, the target is stopping.
             Stop::Submitter if tag.connection == NO_CONNECTION => {
@@ -444,7 +450,7 @@ impl Reactor {
 
     fn poll_lane(&mut self, index: usize) -> bool {
         let (mut worked, mut handled_bytes) = (false, 0);
-        while let Some(finished) = self.devices[index].lane.poll() {
+        while let Some(finished) = self.devices[index].lane.poll(&mut self.checksums) {
             worked = true;
             match finished {
                 Finished::Job(job) => {

@@ -7,16 +7,18 @@ use sluicefs_proto::checksum::trailer_bytes;
 use sluicefs_proto::nvme::ShardCommand;
 use sluicefs_proto::shard::ShardError;
 
-use super::{DeviceUsage, Finished, Job, Lane, Reply, Stop, Store};
+use super::{ChecksumCache, DeviceUsage, Finished, Job, Lane, Reply, Stop, Store};
 use crate::{Drive, Error};
 
 const RETAINED_BUFFER_BYTES: usize = 16 << 20;
+const CHECKSUM_CACHE_BYTES: usize = 64 << 10;
 
 /// A drive's store with no target around it: no thread, clock, socket or ticket. On a
 /// [`MemoryDevice`](crate::MemoryDevice), the same calls give the same answers in the same order.
 pub struct InlineStore {
     store: Store,
     lane: Lane,
+    checksums: ChecksumCache,
     pool: BufferPool,
     done: VecDeque<(u64, Result<Reply, ShardError>)>,
 }
@@ -26,7 +28,8 @@ impl InlineStore {
     pub fn new(drive: Drive) -> Result<Self, Error> {
         let lane = drive.lane()?;
         let pool = BufferPool::new(RETAINED_BUFFER_BYTES);
-        Ok(Self { store: drive.into_store(), lane, pool, done: VecDeque::new() })
+        let checksums = ChecksumCache::new(CHECKSUM_CACHE_BYTES);
+        Ok(Self { store: drive.into_store(), lane, checksums, pool, done: VecDeque::new() })
     }
 
     /// Starts `command`, whose answer will carry `tag`. `sent` is a put's data and trailer.
@@ -47,7 +50,7 @@ impl InlineStore {
 
     /// Does a little work, and returns an answer if one is ready.
     pub fn poll(&mut self) -> Option<(u64, Result<Reply, ShardError>)> {
-        if let Some(Finished::Job(job)) = self.lane.poll() {
+        if let Some(Finished::Job(job)) = self.lane.poll(&mut self.checksums) {
             self.route(job);
         }
         if let Some(job) = self.store.poll() {
@@ -74,7 +77,7 @@ impl InlineStore {
     fn route(&mut self, job: Job) {
         match job.next_stop() {
             Stop::Store => self.store.submit(job),
-            Stop::Lane => self.lane.submit(job),
+            Stop::Lane => self.lane.submit(job, &self.checksums),
             Stop::Pool => drop(job),
             Stop::Submitter => self.done.push_back((job.tag, job.into_result())),
         }

@@ -55,6 +55,8 @@ pub(super) enum Step {
     Written(io::Result<()>),
     /// Read a pinned shard.
     Read,
+    /// The same for its data alone. Its checksums came from the cache, and are in the buffer.
+    ReadData,
     /// Release the pin of a finished get. Nobody waits for this.
     Unpin,
     /// Compare a put with the pinned shard of the same id.
@@ -146,7 +148,7 @@ impl Job {
             Step::Begin | Step::Flush | Step::Written(_) | Step::Unpin | Step::Compared(_) => {
                 Stop::Store
             }
-            Step::Write | Step::Read | Step::Compare | Step::Mend => Stop::Lane,
+            Step::Write | Step::Read | Step::ReadData | Step::Compare | Step::Mend => Stop::Lane,
             Step::Release => Stop::Pool,
             Step::Done(_) => Stop::Submitter,
         }

@@ -11,6 +11,7 @@ use sluicefs_fabric::Buffer;
 use sluicefs_proto::nvme::ShardCommand;
 use sluicefs_proto::shard::{ShardError, ShardId};
 
+use super::checksum_cache::ChecksumCache;
 use super::job::{Comparison, Job, Reply, Step};
 use super::own_buffer;
 use super::shard::stored_bytes;
@@ -62,6 +63,17 @@ fn wanted(job: &Job) -> Range<usize> {
     offset as usize..offset as usize + length as usize
 }
 
+/// Puts a get's checksums in its buffer. Returns whether that saves a read.
+fn recall_checksums(job: &mut Job, cache: &ChecksumCache) -> bool {
+    let (key, digest, mut is_recalled) = (job.key(), job.shard().digest, false);
+    for (block, place) in job.shard().plan(wanted(job)).distant_checksums() {
+        let Some(cached) = cache.get((key, digest, block)) else { return false };
+        job.bytes_mut()[place].copy_from_slice(cached);
+        is_recalled = true;
+    }
+    is_recalled
+}
+
 /// Every piece is written from the same zeros.
 fn write_of_zeros(tag: usize, spans: &Spans) -> Io {
     let pieces = spans.iter().flat_map(|span| {
@@ -104,12 +116,22 @@ impl Lane {
     }
 
     /// Takes a job whose next stop is a lane.
-    pub fn submit(&mut self, mut job: Job) {
+    pub fn submit(&mut self, mut job: Job, cache: &ChecksumCache) {
+        if matches!(job.step, Step::Read) && recall_checksums(&mut job, cache) {
+            job.step = Step::ReadData;
+        }
+        self.start(job);
+    }
+
+    fn start(&mut self, mut job: Job) {
         let shard = job.shard();
         let (kind, spans, buffer) = match job.step {
             Step::Write if job.is_reservation => (IoKind::Zero, shard.spans(), None),
             Step::Write | Step::Mend => (IoKind::Write, shard.spans(), job.buffer.take()),
             Step::Read => (IoKind::Read, shard.plan(wanted(&job)).spans(shard), job.buffer.take()),
+            Step::ReadData => {
+                (IoKind::Read, shard.plan(wanted(&job)).data_spans(shard), job.buffer.take())
+            }
             Step::Compare if self.comparing => return self.to_compare.push_back(job),
             Step::Compare => {
                 self.comparing = true;
@@ -128,7 +150,7 @@ impl Lane {
     }
 
     /// Returns a job that is ready for its next stop, or a volume's I/O that has ended.
-    pub fn poll(&mut self) -> Option<Finished> {
+    pub fn poll(&mut self, cache: &mut ChecksumCache) -> Option<Finished> {
         if let Some(unpin) = self.unpin.take() {
             return Some(Finished::Job(unpin));
         }
@@ -160,32 +182,50 @@ impl Lane {
                 let buffer = buffer.expect("a read has a buffer");
                 self.comparing = false;
                 if let Some(next) = self.to_compare.pop_front() {
-                    self.submit(next);
+                    self.start(next);
                 }
                 match self.compare(&job, result.map(|()| &*buffer)) {
                     Some(comparison) => {
                         return Some(Finished::Job(job.then(Step::Compared(comparison))));
                     }
-                    None => self.submit(job.then(Step::Mend)),
+                    None => self.start(job.then(Step::Mend)),
                 }
                 continue;
             }
             job.buffer = buffer.filter(|_| !job.is_reservation);
-            return Some(Finished::Job(match job.step {
-                Step::Write => job.then(Step::Written(result)),
-                Step::Mend => job.then(Step::Compared(Comparison::Mended(result))),
-                _ => self.finish_get(job, result),
-            }));
+            let finished = match job.step {
+                Step::Write => Some(job.then(Step::Written(result))),
+                Step::Mend => Some(job.then(Step::Compared(Comparison::Mended(result)))),
+                _ => self.finish_get(job, result, cache),
+            };
+            if let Some(job) = finished {
+                return Some(Finished::Job(job));
+            }
         }
     }
 
-    fn finish_get(&mut self, mut job: Job, read: io::Result<()>) -> Job {
+    /// Returns nothing if the get has gone back to the device for its stored checksums.
+    fn finish_get(
+        &mut self,
+        mut job: Job,
+        read: io::Result<()>,
+        cache: &mut ChecksumCache,
+    ) -> Option<Job> {
         let (key, plan) = (job.key(), job.shard().plan(wanted(&job)));
         let shard = job.shard.take().expect("a get has pinned a shard");
         let result = match read {
             Ok(()) if plan.verify(key, &shard, job.bytes_mut()) => {
+                if let Step::Read = job.step {
+                    for (block, place) in plan.distant_checksums() {
+                        cache.insert((key, shard.digest, block), &job.bytes_mut()[place]);
+                    }
+                }
                 let crc32c = plan.wanted_crc(key, &shard, job.bytes_mut());
                 Ok(Reply { data: plan.wanted, crc32c, ..Reply::default() })
+            }
+            Ok(()) if matches!(job.step, Step::ReadData) => {
+                self.start(Job { shard: Some(shard), step: Step::Read, ..job });
+                return None;
             }
             Ok(()) => {
                 let id = ShardId::from_key(key);
@@ -202,7 +242,7 @@ impl Lane {
             }
         };
         self.unpin = Some(Job { buffer: None, shard: Some(shard), step: Step::Unpin, ..job });
-        job.then(Step::Done(result))
+        Some(job.then(Step::Done(result)))
     }
 
     /// Compares the bytes themselves, since different data can share every CRC. Returns nothing if

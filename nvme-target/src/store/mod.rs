@@ -8,6 +8,7 @@
 //! delete or list is answered before everything appended ahead of it is durable.
 
 mod allocator;
+mod checksum_cache;
 mod extent;
 mod geometry;
 mod index;
@@ -33,6 +34,7 @@ use sluicefs_proto::nvme::{LIST_BYTES, ShardCommand, encode_entries};
 use sluicefs_proto::shard::{MAX_LIST_ENTRIES, ShardEntry, ShardError, ShardId};
 
 use self::allocator::Allocator;
+pub(crate) use self::checksum_cache::ChecksumCache;
 use self::extent::Extents;
 use self::index::Index;
 pub use self::inline::InlineStore;

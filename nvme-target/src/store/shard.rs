@@ -169,6 +169,20 @@ impl ReadPlan {
         spans
     }
 
+    pub fn data_spans(&self, shard: &Shard) -> Spans {
+        let mut spans = Spans::new();
+        shard.extents.map(self.data_blocks.clone(), 0, &mut spans);
+        spans
+    }
+
+    /// The blocks of checksums that need a read of their own, each with its place in the buffer.
+    /// A read of a whole shard has none, so a scrub always sees the stored checksums.
+    pub fn distant_checksums(&self) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
+        let is_distant = self.data_blocks.end < self.checksum_blocks.start;
+        let places = (self.data_blocks.len()..).map(|at| at * BLOCK_BYTES..(at + 1) * BLOCK_BYTES);
+        self.checksum_blocks.clone().filter(move |_| is_distant).zip(places)
+    }
+
     /// Each block of data that was read into `buffer`, and whether it matches its checksum.
     pub fn blocks<'a>(
         &self,

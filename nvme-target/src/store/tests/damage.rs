@@ -79,6 +79,33 @@ fn every_stored_byte_of_a_shard_is_guarded_and_only_covering_blocks_matter() {
 }
 
 #[test]
+fn cached_checksums_save_a_read_and_hide_no_rot() {
+    let (mut bench, bytes) = (Bench::new(tiny_geometry(), 1), data(1, 5 * 4096));
+    bench.put(1, 1, &bytes).unwrap();
+    let first = tiny_geometry().data().start;
+    let page = |bench: &mut Bench, page: usize| {
+        bench.get(1, page * 4096, 4096).map(|got| assert_eq!(got, bytes[page * 4096..][..4096]))
+    };
+    let (its_data, its_checksum) = (offset_of(first + 1), offset_of(first + 5) + 4);
+
+    // The second page's checksum is cached while it is rotten, and is then put right.
+    bench.device.flip_byte(its_checksum);
+    assert_eq!([0, 1].map(|it| page(&mut bench, it)), [Ok(()), Err(ShardError::Corrupt)]);
+    bench.device.flip_byte(its_checksum);
+    assert_eq!(page(&mut bench, 1), Ok(()));
+
+    bench.device.make_unreadable(first + 5..first + 6);
+    assert_eq!([0, 1, 2].map(|it| page(&mut bench, it)), [Ok(()); 3]);
+    bench.device.make_unreadable(0..0);
+
+    bench.device.flip_byte(its_data);
+    assert_eq!(page(&mut bench, 1), Err(ShardError::Corrupt));
+    bench.device.flip_byte(its_data);
+    bench.device.flip_byte(its_checksum);
+    assert_eq!(bench.get(1, 0, bytes.len()), Err(ShardError::Corrupt));
+}
+
+#[test]
 fn rot_in_the_very_last_commit_is_mended_or_reported() {
     let mut bench = Bench::new(tiny_geometry(), 1);
     bench.put(1, 1, b"acknowledged").unwrap();

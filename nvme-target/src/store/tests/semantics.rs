@@ -119,14 +119,14 @@ fn a_get_keeps_its_blocks_from_reuse_until_it_has_read_them() {
     };
     let mut finish = |store: &mut Store, job| {
         let (mut next, mut answer) = (Some(job), None);
-        let moved = |lane: &mut Lane| match lane.poll()? {
+        let moved = |lane: &mut Lane| match lane.poll(&mut ChecksumCache::new(0))? {
             crate::store::Finished::Job(job) => Some(job),
             crate::store::Finished::Block { .. } => panic!("no volume has I/O"),
         };
         while let Some(job) = next.take().or_else(|| moved(&mut lane)).or_else(|| store.poll()) {
             match Job::next_stop(&job) {
                 Stop::Store => store.submit(job),
-                Stop::Lane => lane.submit(job),
+                Stop::Lane => lane.submit(job, &ChecksumCache::new(0)),
                 Stop::Pool => drop(job),
                 Stop::Submitter => answer = Some(job.into_result().unwrap()),
             }
