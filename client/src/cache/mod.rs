@@ -96,10 +96,15 @@ impl Cache {
     pub fn lookup(&self, parent: u64, name: &[u8]) -> Option<(Inode, Option<Inode>)> {
         self.read(|state, _| {
             let directory = state.usable(parent)?.inode();
-            Some(match state.store.find(parent, name)? {
-                0 => (directory, None),
-                id => (directory, Some(state.usable(id)?.inode())),
-            })
+            let found = match state.store.find(parent, name)? {
+                0 => None,
+                id => Some(state.usable(id)?.inode()),
+            };
+            // Every path goes through directories, so finding them shows nothing.
+            if found.as_ref().is_some_and(|inode| !inode.is_directory()) {
+                state.store.count_hit();
+            }
+            Some((directory, found))
         })
     }
 
@@ -132,8 +137,8 @@ impl Cache {
     /// Counts a lookup that missed. Once a page would pay, it returns the cursor to list from.
     pub fn count_miss(&self, directory: u64) -> Option<u64> {
         self.read(|state, _| {
-            state.usable(directory)?;
-            state.store.count_miss(directory)
+            let directory = state.usable(directory)?.inode();
+            state.store.count_miss(&directory)
         })
     }
 

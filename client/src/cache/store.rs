@@ -13,6 +13,12 @@ const MAX_EXTENTS: usize = 4;
 /// Lookups that miss before a directory's first page is fetched, before each later one, and before
 /// one is asked for again.
 const MISSES_FOR_PAGE: [u32; 3] = [2, 8, 256];
+/// Lookups may fetch this many entries more than they have earned. A shuffled epoch of more files
+/// than the cache holds would otherwise fetch a page for every few.
+const MAX_DEBT_ENTRIES: u64 = 1 << 17;
+/// What a file that is found here earns, and what a miss does.
+const HIT_ENTRIES: u64 = 8;
+const MISS_ENTRIES: u64 = 2;
 /// An inode with a long ACL or target counts as one for each this many bytes.
 const ENCODED_BYTES: usize = 200;
 /// How many directories are fetched ahead of a walk, and how many entries are searched for the next.
@@ -28,6 +34,7 @@ pub struct Store {
     names: usize,
     encoded_bytes: usize,
     uses: u64,
+    debt_entries: u64,
 }
 
 pub struct Cached {
@@ -35,6 +42,13 @@ pub struct Cached {
     pub version: u64,
     /// A `FileMap`, which is a third of the size when encoded.
     encoded: Box<[u8]>,
+}
+
+/// The part of a `FileMap` that most callers want.
+#[derive(Message)]
+struct Attributes {
+    #[prost(message, required, tag = "1")]
+    inode: Inode,
 }
 
 #[derive(Default)]
@@ -60,7 +74,7 @@ impl Cached {
     }
 
     pub fn inode(&self) -> Inode {
-        self.map().inode.unwrap_or_default()
+        Attributes::decode(&*self.encoded).expect("it was encoded here").inode
     }
 }
 
@@ -222,9 +236,14 @@ impl Store {
         pages
     }
 
+    pub fn count_hit(&mut self) {
+        self.debt_entries = self.debt_entries.saturating_sub(HIT_ENTRIES);
+    }
+
     /// Counts a lookup that missed. Once enough have, it returns the cursor to list from.
-    pub fn count_miss(&mut self, directory: u64) -> Option<u64> {
-        let subject = self.subjects.get_mut(&directory).filter(|it| it.listed_through != ALL)?;
+    pub fn count_miss(&mut self, directory: &Inode) -> Option<u64> {
+        self.debt_entries = self.debt_entries.saturating_sub(MISS_ENTRIES);
+        let subject = self.subjects.get_mut(&directory.id).filter(|it| it.listed_through != ALL)?;
         let [first, next, again] = MISSES_FOR_PAGE;
         let needed = match subject.page_asked {
             None => first,
@@ -232,7 +251,9 @@ impl Store {
             Some(_) => again,
         };
         subject.misses += 1;
-        (subject.misses >= needed).then(|| {
+        (subject.misses >= needed && self.debt_entries < MAX_DEBT_ENTRIES).then(|| {
+            let unlisted = directory.last_cursor.saturating_sub(subject.listed_through);
+            self.debt_entries += unlisted.min(MAX_LISTING_ENTRIES.into());
             (subject.misses, subject.page_asked) = (0, Some(subject.listed_through));
             subject.listed_through
         })
@@ -309,6 +330,24 @@ mod tests {
             store.pages_ahead(&folder(id), 0).into_iter().map(|(id, _)| id).collect::<Vec<_>>()
         };
         assert_eq!([list(10), list(11), list(12)], [vec![], vec![12, 13, 14, 15], vec![16]]);
+    }
+
+    #[test]
+    fn lookups_fetch_pages_only_while_those_are_used() {
+        let pages = |hits_each| {
+            let mut store = Store::default();
+            let fetched = (10..10_010).filter(|&id| {
+                let folder =
+                    Inode { id, mode: mode::DIRECTORY, last_cursor: 1000, ..Inode::default() };
+                store.keep(&folder, None);
+                let page = (0..2).find_map(|_| store.count_miss(&folder));
+                page.inspect(|_| (0..hits_each).for_each(|_| store.count_hit())).is_some()
+            });
+            fetched.count()
+        };
+        // What 20,000 misses earn, and the debt.
+        assert_eq!(pages(0), 40 + 132);
+        assert_eq!(pages(125), 10_000);
     }
 
     #[test]
