@@ -200,10 +200,17 @@ impl Handles {
         Ok(Arc::clone(&open.file))
     }
 
-    pub fn note_read(&mut self, handle: FileHandle, offset: u64, bytes: u32) {
+    /// The same, for a read that is about to be made.
+    pub fn file_to_read(
+        &mut self,
+        handle: FileHandle,
+        offset: u64,
+        bytes: u32,
+    ) -> Result<Arc<File>, Errno> {
         if let Some(open) = self.files.get_mut(&handle.0) {
             self.page_cache.note_read(open.record.inode, &mut open.mode, offset, bytes);
         }
+        self.file(handle)
     }
 
     /// Returns false, and notes nothing, if the work is to be left to the next server.

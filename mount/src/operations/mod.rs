@@ -334,9 +334,12 @@ impl fuser::Filesystem for Operations {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        self.handles.lock().note_read(handle, offset, size);
-        let call = |file: Arc<File>| async move { file.read(offset, size as usize).await };
-        self.on_file(request, handle, call, |result| match result {
+        let file = self.handles.lock().file_to_read(handle, offset, size);
+        let call = match file {
+            Ok(file) => async move { file.read(offset, size as usize).await },
+            Err(errno) => return reply.error(errno),
+        };
+        self.dispatcher.run(request, call, |result| match result {
             Ok(data) => {
                 reply.data_vectored(&Vec::from_iter(data.slices().into_iter().map(IoSlice::new)))
             }
