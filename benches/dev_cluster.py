@@ -23,6 +23,10 @@ GIB = 1 << 30
 POOL = memoryview(random.Random(0).randbytes(9 * MIB))
 
 
+def run(*command: str | Path) -> str:
+    return subprocess.check_output(command, text=True, timeout=900)
+
+
 def cpu_seconds(pids: list[int]) -> float:
     threads = (path for pid in pids for path in Path(f"/proc/{pid}/task").iterdir())
     return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
@@ -51,24 +55,35 @@ class Cluster:
 
 
 @contextlib.contextmanager
+def cluster_in(
+    binary: str, folder: Path, size: str = "16GiB", protection: str = "3x"
+) -> Iterator[Cluster]:
+    """The cluster of that folder, which is made if it has none. It is mounted on `a` and `b`."""
+    command = [binary, "dev", f"--dir={folder}", "--size", size, "--protection", protection]
+    command += ["--mount", f"{folder}/a", "--mount", f"{folder}/b"]
+    began = time.monotonic()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as dev:
+        assert dev.stdout and dev.stderr
+        try:
+            spoke, _, _ = select.select([dev.stdout], [], [], TIMEOUT_SECONDS)
+            if not spoke or b"mounted on" not in dev.stdout.readline():
+                dev.terminate()
+                raise OSError(f"dev did not mount: {dev.stderr.read().decode().strip()}")
+            yield Cluster(binary, folder, dev.pid, time.monotonic() - began)
+        finally:
+            dev.terminate()
+
+
+@contextlib.contextmanager
 def cluster(
     binary: str, parent: Path, size: str = "16GiB", protection: str = "3x"
 ) -> Iterator[Cluster]:
-    """A new cluster that is mounted on `a` and `b` in its folder."""
-    with tempfile.TemporaryDirectory(dir=parent) as folder:
-        command = [binary, "dev", "--dir", folder, "--size", size, "--protection", protection]
-        command += ["--mount", f"{folder}/a", "--mount", f"{folder}/b"]
-        began = time.monotonic()
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as dev:
-            assert dev.stdout and dev.stderr
-            try:
-                spoke, _, _ = select.select([dev.stdout], [], [], TIMEOUT_SECONDS)
-                if not spoke or b"mounted on" not in dev.stdout.readline():
-                    dev.terminate()
-                    raise OSError(f"dev did not mount: {dev.stderr.read().decode().strip()}")
-                yield Cluster(binary, Path(folder), dev.pid, time.monotonic() - began)
-            finally:
-                dev.terminate()
+    """A new one, which is deleted afterwards."""
+    with (
+        tempfile.TemporaryDirectory(dir=parent) as folder,
+        cluster_in(binary, Path(folder), size, protection) as dev,
+    ):
+        yield dev
 
 
 def peak_mib(pid: int) -> int:
@@ -123,10 +138,10 @@ def own_namespaces() -> None:
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
-def start_watchdog() -> None:
+def start_watchdog(limit_seconds: int = 1800) -> None:
     """Ends a measure that hangs in a mount, by way of the clean-up that Ctrl-C gets."""
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.alarm(1800)
+    signal.alarm(limit_seconds)
 
 
 def run_measures(

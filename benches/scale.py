@@ -19,6 +19,7 @@ from dev_cluster import (
     drop_caches,
     own_namespaces,
     peak_mib,
+    run,
     run_measures,
     seconds,
     verify,
@@ -28,10 +29,6 @@ from dev_cluster import (
 LINK_MBIT = 240
 CLIENTS = 500
 LARGE_MIBS = 40 << 10
-
-
-def run(*command: str | Path) -> str:
-    return subprocess.check_output(command, text=True, timeout=900)
 
 
 @contextlib.contextmanager

@@ -6,14 +6,12 @@ Each DIR is that of a system which a script in benches/peers has brought up. Nee
 
 import argparse
 import statistics
-import subprocess
 import time
 from pathlib import Path
 
-from dev_cluster import drop_caches
+from dev_cluster import drop_caches, run
 
 ROUNDS = 3
-TIMEOUT_SECONDS = 900
 
 SAVE = """
 import sys, torch, safetensors.torch
@@ -35,10 +33,6 @@ for name, tensor in safetensors.torch.load_file(sys.argv[1]).items():
 print(imported - began, time.monotonic() - ready)
 assert all((tensor == int(name)).all() for name, tensor in model.items())
 """
-
-
-def run(*command: str | Path) -> str:
-    return subprocess.check_output(command, text=True, timeout=TIMEOUT_SECONDS)
 
 
 def start(top: Path) -> list[float]:

@@ -20,6 +20,7 @@ from dev_cluster import (
     cluster,
     drop_caches,
     own_namespaces,
+    run,
     run_measures,
     seconds,
     verify,
@@ -30,10 +31,6 @@ ROUNDS = 5
 FILES = 4
 FILE_MIBS = 512
 BURST_MIBS = 256
-
-
-def run(*command: str | Path) -> str:
-    return subprocess.check_output(command, text=True, timeout=900)
 
 
 @contextlib.contextmanager
