@@ -251,7 +251,7 @@ impl Checker {
         loop {
             let chunk = stripe.chunks[usize::from(index)];
             if self.io.placement().holders(chunk).next().is_none() {
-                self.io.refresh().await?;
+                self.io.count_chunks().await?;
             }
             let length = stripe.shard_length(index);
             let offset = if self.depth == Depth::Quick { length - 1 } else { 0 };

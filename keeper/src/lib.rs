@@ -43,8 +43,8 @@ use sluicefs_proto::id::FilesystemId;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{
-    self, Done, Failure, GetStripe, LedFilesystem, NodeReport, NodeVitals, Stripe, Stripes, Upkeep,
-    query,
+    self, Done, Failure, GetStripe, LedFilesystem, NodeReport, NodeVitals, Stripe, Stripes,
+    Summary, Upkeep, query,
 };
 use sluicefs_proto::standing::Standings;
 use sluicefs_proto::ticket::TicketKey;
@@ -57,6 +57,9 @@ const IDLE: Duration = Duration::from_secs(1);
 const PARALLEL_DELETES: usize = 256;
 /// Chunks that wait to be mended. The scrub finds any more.
 const MAX_REPORTS: usize = 4096;
+/// A summary serves this long for each of its sets and each node. That is about ten times what a
+/// set costs the leader, so keepers take a tenth of its time at most, however many there are.
+const SUMMARY_LIFE: Duration = Duration::from_micros(5);
 const FREE_BUFFER_BYTES: usize = 32 << 20;
 
 /// How often, and how fast, a keeper works.
@@ -110,6 +113,8 @@ struct State {
     postponed: BTreeSet<(FilesystemId, u64, u32)>,
     vitals: NodeVitals,
     stripe_ios: BTreeMap<FilesystemId, Arc<StripeIo>>,
+    /// Each with when it must be fetched again.
+    summaries: BTreeMap<FilesystemId, (Arc<Summary>, Duration)>,
 }
 
 /// The cluster as it was last described.
@@ -185,6 +190,22 @@ impl Keeper {
         }
         let opened = StripeIo::open(&self.cluster, filesystem).await?;
         Ok(Arc::clone(self.state.lock().stripe_ios.entry(filesystem).or_insert(opened)))
+    }
+
+    /// Its sets are those of now. In a large cluster, their counts may be some seconds old.
+    async fn summary(&self, filesystem: FilesystemId) -> Result<Arc<Summary>> {
+        let io = self.stripe_io(filesystem).await?;
+        let known = self.state.lock().summaries.get(&filesystem).cloned();
+        if let Some((summary, _)) = known.filter(|(_, stale)| self.clock().now() < *stale)
+            && io.refresh().await?.placement_version == summary.placement_version
+        {
+            return Ok(summary);
+        }
+        let (asked, summary) = (self.clock().now(), Arc::new(io.count_chunks().await?));
+        let size = summary.sets.len() * self.survey().cluster.nodes.len();
+        let stale = asked + SUMMARY_LIFE * size.try_into().unwrap_or(u32::MAX);
+        self.state.lock().summaries.insert(filesystem, (Arc::clone(&summary), stale));
+        Ok(summary)
     }
 
     async fn query<T>(&self, filesystem: FilesystemId, kind: query::Kind) -> Result<T>

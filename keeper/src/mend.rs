@@ -190,7 +190,8 @@ impl Keeper {
         };
         let Some(&chunk) = stripe.chunks.get(usize::from(index)) else { return Ok(true) };
         let io = self.stripe_io(filesystem).await?;
-        let (summary, survey, began) = (io.refresh().await?, self.survey(), self.clock().now());
+        let (summary, survey, began) =
+            (self.summary(filesystem).await?, self.survey(), self.clock().now());
         let situation = Situation::new(&summary, &survey.standings);
         let mut findings = Findings::default();
         for holder @ (place, device) in chunk.holders(situation.devices(chunk.set)) {

@@ -130,7 +130,7 @@ impl<'a> Rewriter<'a> {
         }
         let keeper = self.keeper;
         let (io, began) = (keeper.stripe_io(self.filesystem).await?, keeper.clock().now());
-        let (summary, survey) = (io.refresh().await?, keeper.survey());
+        let (summary, survey) = (keeper.summary(self.filesystem).await?, keeper.survey());
         let is_whole = |set: &SetState| {
             set.is_open()
                 && set.devices().iter().all(|&it| survey.standings.is(it, |it| it.is_working))

@@ -77,7 +77,7 @@ impl Keeper {
         mut mark: ScrubMark,
     ) -> Result<Option<ScrubMark>> {
         let io = self.stripe_io(filesystem).await?;
-        let (summary, began, mut bytes) = (io.refresh().await?, self.clock().now(), 0);
+        let (summary, began, mut bytes) = (self.summary(filesystem).await?, self.clock().now(), 0);
         for set in summary.sets.iter().filter(|set| set.chunks() > 0) {
             let place = set.devices().iter().position(|&device| device == mark.device);
             let Some(place) = place.filter(|_| set.id() >= mark.set) else { continue };

@@ -51,6 +51,7 @@ impl Keeper {
                 let state = &mut *self.state.lock();
                 state.led.retain(|&id, _| !cluster.has_deleted(id));
                 state.stripe_ios.retain(|&id, _| !cluster.has_deleted(id));
+                state.summaries.retain(|&id, _| !cluster.has_deleted(id));
                 state.reported.retain(|&(id, ..)| !cluster.has_deleted(id));
                 state.postponed.retain(|&(id, ..)| !cluster.has_deleted(id));
                 let standings = Standings::new(&cluster.nodes);

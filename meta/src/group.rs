@@ -1,6 +1,6 @@
 //! One member of one group: a Raft replica and the service in front of it, with no I/O.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,6 +28,12 @@ const EARLY_CAMPAIGN_TICKS: [u64; 3] = [1, 3, 6];
 /// Well within the time that a client gives a silent node.
 const HOLD_FOR: Duration = Duration::from_secs(1);
 const MAX_HELD: usize = 1 << 16;
+/// One drive answers reads until it has made this much. A crowd's listings would otherwise keep a
+/// leader from its heartbeats for long enough to be deposed.
+const DRIVE_ANSWER_BYTES: usize = 2 << 20;
+/// Batches wait in line while this much is proposed. Each read waits for what has been committed to
+/// be applied, so a longer backlog would make a busy leader look silent.
+const PROPOSED_BYTES: usize = 256 << 10;
 
 /// What the cluster's group does with empty storage.
 pub enum Start {
@@ -136,6 +142,11 @@ pub struct Group {
     waiting: BTreeMap<u64, Waiting>,
     last_waiting: u64,
     held: Vec<(Origin, Held)>,
+    /// Batches that wait for room among the proposals.
+    line: VecDeque<(Origin, Ask)>,
+    /// Reads that a quorum has confirmed.
+    readable: VecDeque<(Origin, Box<Ask>)>,
+    answered_bytes: usize,
     relays: Relays,
     outputs: Vec<Output>,
     ticks: u64,
@@ -190,6 +201,9 @@ impl Group {
             waiting: BTreeMap::new(),
             last_waiting: 0,
             held: Vec::new(),
+            line: VecDeque::new(),
+            readable: VecDeque::new(),
+            answered_bytes: 0,
             relays,
             outputs: Vec::new(),
             ticks: 0,
@@ -247,10 +261,30 @@ impl Group {
             return Ok(());
         }
         root_of(&sender).inspect(|root| root.read_request(&mut ask));
+        let must_wait = matches!(ask, Ask::Batch(_)) && !(self.line.is_empty() && self.has_room());
         self.plan(now, Origin { asker, sender, since: self.tenure }, |service, view, sender| {
             service.receive(view, sender, &mut ask)?;
-            service.plan(view, sender, ask)
+            if must_wait { Ok(Plan::Queue(ask)) } else { service.plan(view, sender, ask) }
         })
+    }
+
+    fn has_room(&self) -> bool {
+        self.replica.pending_bytes() < PROPOSED_BYTES
+    }
+
+    /// One that has waited too long is refused, so that its client knows that there is a leader.
+    fn move_line(&mut self, now: Duration) -> Result<()> {
+        while self.leads(now)?
+            && self.line.front().is_some_and(|(it, _)| self.has_room() || self.is_overdue(it))
+            && let Some((origin, ask)) = self.line.pop_front()
+        {
+            if self.has_room() {
+                self.plan(now, origin, |service, view, sender| service.plan(view, sender, ask))?;
+            } else {
+                self.refuse(origin.asker, Refusal::Busy);
+            }
+        }
+        Ok(())
     }
 
     fn plan(
@@ -272,6 +306,12 @@ impl Group {
                 .wait(Waiting::Proposal(origin, self.tenure), |replica, id| {
                     replica.propose(id, command)
                 }),
+            Plan::Queue(_) if self.line.len() >= MAX_HELD => Err(Refusal::Busy),
+            Plan::Queue(ask) => {
+                self.line.push_back((origin, ask));
+                Ok(())
+            }
+            Plan::Read(_) if self.readable.len() >= MAX_HELD => Err(Refusal::Busy),
             Plan::Read(ask) => self.wait(Waiting::Read(origin, ask.into()), Replica::read),
             Plan::Hold(ask) => self.hold(origin, Held::Request(ask)),
         };
@@ -377,16 +417,19 @@ impl Group {
     /// Does the work that the inputs so far allow, and appends what the host must do.
     pub fn drive(&mut self, now: Duration, outputs: &mut Vec<Output>) -> Result<()> {
         let mut progressed = self.service.take_progress();
+        self.answered_bytes = 0;
         // Each pass after the first needs a held request to have made progress.
         loop {
             if self.leads(now)? && progressed {
                 self.retry_held(now)?;
             }
+            self.move_line(now)?;
             let mut events = Vec::new();
             self.replica.drive(&mut events)?;
             for event in events {
                 self.handle_event(now, event)?;
             }
+            self.answer_reads(now)?;
             progressed = self.service.take_progress();
             if !progressed || self.held.is_empty() {
                 break;
@@ -397,6 +440,23 @@ impl Group {
             self.outputs.extend(self.replica.with_rows(|rows| watch.look(rows, index))?);
         }
         outputs.append(&mut self.outputs);
+        Ok(())
+    }
+
+    /// Whether it must be driven again even if no input comes.
+    pub fn has_work(&self) -> bool {
+        self.replica.has_work()
+            || !self.readable.is_empty()
+            || !self.line.is_empty() && self.has_room()
+    }
+
+    fn answer_reads(&mut self, now: Duration) -> Result<()> {
+        while self.answered_bytes < DRIVE_ANSWER_BYTES
+            && self.leads(now)?
+            && let Some((origin, ask)) = self.readable.pop_front()
+        {
+            self.plan(now, origin, |service, view, sender| service.read(view, sender, *ask))?;
+        }
         Ok(())
     }
 
@@ -419,9 +479,7 @@ impl Group {
             }
             Event::Readable { token: id } => {
                 if let Some(Waiting::Read(origin, ask)) = self.waiting.remove(&id) {
-                    self.plan(now, origin, |service, view, sender| {
-                        service.read(view, sender, *ask)
-                    })?;
+                    self.readable.push_back((origin, ask));
                 }
             }
             Event::Aborted { token: id } => {
@@ -439,7 +497,10 @@ impl Group {
     fn leads(&mut self, now: Duration) -> Result<bool> {
         let leads = self.replica.is_leader();
         if !leads || self.term != self.replica.term() {
-            for (origin, _) in std::mem::take(&mut self.held) {
+            let held = std::mem::take(&mut self.held).into_iter().map(|(origin, _)| origin);
+            let line = std::mem::take(&mut self.line).into_iter().map(|(origin, _)| origin);
+            let readable = std::mem::take(&mut self.readable).into_iter().map(|(origin, _)| origin);
+            for origin in held.chain(line).chain(readable) {
                 self.refuse(origin.asker, Refusal::NotLeader(self.replica.leader()));
             }
         }
@@ -516,6 +577,7 @@ impl Group {
 
     fn reply(&mut self, origin: &Origin, mut answer: Answer) {
         root_of(&origin.sender).inspect(|root| root.write_answer(&mut answer));
+        self.answered_bytes += answer.encoded_len();
         self.send_answer(origin.asker, answer);
     }
 

@@ -54,7 +54,7 @@ pub struct TargetConfig {
 }
 
 impl TargetConfig {
-    /// One adaptive reactor, 256 MiB of buffers, 4,096 connections and 5 s for a stall.
+    /// One adaptive reactor, 256 MiB of buffers, 40,000 connections and 5 s for a stall.
     pub fn new(listen: SocketAddr, ticket_key: TicketKey) -> Self {
         Self {
             listen,
@@ -67,7 +67,7 @@ impl TargetConfig {
             cores: Vec::new(),
             poll: Poll::Adaptive,
             buffer_bytes: 256 << 20,
-            max_connections: 4096,
+            max_connections: 40_000,
             stall_timeout: Duration::from_secs(5),
         }
     }

@@ -49,7 +49,7 @@ fn settle(members: &mut [Member]) -> Vec<u64> {
         for at in 0..members.len() {
             let (from, mut out, mut writes) = (members[at].node, Vec::new(), Vec::new());
             members[at].replica.drive(&mut out).unwrap();
-            is_quiet &= out.is_empty();
+            is_quiet &= out.is_empty() && !members[at].replica.has_work();
             for output in out {
                 match output {
                     Output::Send { to, message } => {

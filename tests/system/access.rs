@@ -32,7 +32,7 @@ fn truncate(inode: u64) -> Kind {
 }
 
 fn describe(rogue: &Rogue) -> Result<Cluster, Code> {
-    rogue.call(GroupId::CLUSTER, Ask::GetCluster(GetCluster {}))
+    rogue.call(GroupId::CLUSTER, Ask::GetCluster(GetCluster::default()))
 }
 
 fn present(rogue: &Rogue, ticket: SignedTicket) {
@@ -128,7 +128,7 @@ fn one_filesystems_token_reads_neither_names_nor_shards_of_another() {
     let refusals = [
         neighbour.look_up(ROOT, "private").err(),
         neighbour.query::<Listing>(list).err(),
-        neighbour.query::<Summary>(Question::GetSummary(GetSummary {})).err(),
+        neighbour.query::<Summary>(Question::GetSummary(GetSummary::default())).err(),
         neighbour.renew().err(),
         neighbour.change(remove(ROOT, "private")).err(),
         neighbour.open_session().err(),

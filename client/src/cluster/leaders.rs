@@ -187,7 +187,7 @@ impl Cluster {
     ) -> SocketAddr {
         let map = Arc::clone(&self.0.map.lock());
         let mut all = map.voters.get(&group).cloned().unwrap_or_default();
-        for node in self.0.seeds.iter().chain(&map.controls) {
+        for node in self.0.seeds.iter().chain(map.controls()) {
             if !all.contains(node) {
                 all.push(*node);
             }

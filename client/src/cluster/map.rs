@@ -18,12 +18,14 @@ use crate::error::Result;
 /// A map younger than this is not fetched again just because something failed.
 const FRESH_MAP: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Map {
     fetched: Option<Duration>,
+    /// The description's, and the control address of each node then.
+    index: u64,
+    nodes: BTreeMap<u64, SocketAddr>,
     targets: BTreeMap<DeviceId, SocketAddr>,
     pub voters: BTreeMap<GroupId, Vec<SocketAddr>>,
-    pub controls: Vec<SocketAddr>,
     /// The control address of each device's node.
     pub owners: BTreeMap<DeviceId, SocketAddr>,
     removed: Vec<u64>,
@@ -31,16 +33,30 @@ pub struct Map {
     token: Option<Token>,
 }
 
+impl Map {
+    pub fn controls(&self) -> impl Iterator<Item = &SocketAddr> {
+        self.nodes.values()
+    }
+
+    /// What can change while the index does not.
+    fn learn_voters(&mut self, cluster: &message::Cluster) {
+        let groups = cluster.filesystems.iter().map(|it| (GroupId(it.id.into()), &it.voters));
+        for (group, voters) in groups.chain([(GroupId::CLUSTER, &cluster.voters)]) {
+            let voters = voters.iter().filter_map(|node| self.nodes.get(node).copied());
+            self.voters.insert(group, voters.collect());
+        }
+    }
+}
+
 impl Cluster {
     /// The nodes, their devices and the filesystems, as they are now.
     pub async fn describe(&self) -> Result<message::Cluster> {
         let cluster: message::Cluster =
-            self.call(GroupId::CLUSTER, Ask::GetCluster(GetCluster {})).await?;
-        let mut map = Map { fetched: Some(self.now()), ..Map::default() };
-        let mut controls = BTreeMap::<u64, SocketAddr>::new();
+            self.call(GroupId::CLUSTER, Ask::GetCluster(GetCluster::default())).await?;
+        let mut map = Map { fetched: Some(self.now()), index: cluster.index, ..Map::default() };
         for node in cluster.nodes.iter().filter_map(|status| status.node.as_ref()) {
-            controls.extend(node.control_address.parse().map(|address| (node.id, address)));
-            if let Some(&control) = controls.get(&node.id) {
+            map.nodes.extend(node.control_address.parse().map(|address| (node.id, address)));
+            if let Some(&control) = map.nodes.get(&node.id) {
                 map.owners.extend(node.devices.iter().map(|device| (DeviceId(device.id), control)));
             }
             if let Ok(target) = node.fabric_address.parse::<SocketAddr>() {
@@ -53,17 +69,29 @@ impl Cluster {
                 map.targets.extend(node.devices.iter().map(|device| (DeviceId(device.id), target)));
             }
         }
-        for filesystem in &cluster.filesystems {
-            let voters = filesystem.voters.iter().filter_map(|node| controls.get(node).copied());
-            map.voters.insert(GroupId(filesystem.id.into()), voters.collect());
-        }
-        let voters = cluster.voters.iter().filter_map(|node| controls.get(node).copied());
-        map.voters.insert(GroupId::CLUSTER, voters.collect());
+        map.learn_voters(&cluster);
         map.removed.clone_from(&cluster.removed_devices);
         map.token = cluster.token.as_deref().cloned();
-        map.controls = controls.into_values().collect();
         *self.0.map.lock() = Arc::new(map);
         Ok(cluster)
+    }
+
+    /// The description, perhaps with no nodes. It brings the map up to date all the same.
+    pub(crate) async fn describe_briefly(&self) -> Result<message::Cluster> {
+        if self.0.map.lock().fetched.is_none() {
+            return self.describe().await;
+        }
+        let ask = Ask::GetCluster(GetCluster { without_nodes: true });
+        let brief: message::Cluster = self.call(GroupId::CLUSTER, ask).await?;
+        if brief.index == self.0.map.lock().index {
+            let mut map = self.0.map.lock();
+            let map = Arc::make_mut(&mut map);
+            map.learn_voters(&brief);
+            map.fetched = Some(self.now());
+        } else {
+            self.describe().await?;
+        }
+        Ok(brief)
     }
 
     /// Why no data will come over RDMA, going by the cluster's last description.
@@ -100,7 +128,7 @@ impl Cluster {
     pub(crate) async fn refresh_map(&self) -> Result<()> {
         let fetched = self.0.map.lock().fetched;
         if fetched.is_none_or(|then| self.now() > then + FRESH_MAP) {
-            self.describe().await?;
+            self.describe_briefly().await?;
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use sluicefs_proto::id::{FilesystemId, GroupId};
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{
-    self, Caller, Code, CreateFilesystem, Failure, GetSummary, Query, Summary, query,
+    self, Caller, Code, CreateFilesystem, Failure, GetSummary, Query, SetDetail, Summary, query,
 };
 use sluicefs_proto::shard::MAX_SHARD_BYTES;
 
@@ -95,7 +95,7 @@ impl Cluster {
     /// Its record. A snapshot's name after it makes no difference.
     pub async fn describe_filesystem(&self, name: &str) -> Result<message::Filesystem> {
         let (name, _) = split_name(name);
-        let message::Cluster { filesystems, token, .. } = self.describe().await?;
+        let message::Cluster { filesystems, token, .. } = self.describe_briefly().await?;
         let found = filesystems.iter().find(|record| record.name == name).cloned();
         let detail = || match filesystems
             .first()
@@ -115,7 +115,13 @@ impl Cluster {
 
     /// A filesystem's usage and placement.
     pub async fn summarize(&self, group: GroupId) -> Result<Summary> {
-        self.query(group, &Caller::default(), query::Kind::GetSummary(GetSummary {})).await
+        self.summarize_with(group, SetDetail::Counted).await
+    }
+
+    /// The same with less of its sets, which cost its leader much in a large cluster.
+    pub async fn summarize_with(&self, group: GroupId, sets: SetDetail) -> Result<Summary> {
+        let ask = query::Kind::GetSummary(GetSummary { sets: sets.into() });
+        self.query(group, &Caller::default(), ask).await
     }
 
     /// A linearizable read of a filesystem.

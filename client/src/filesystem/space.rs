@@ -2,8 +2,7 @@
 
 use sluicefs_proto::id::InodeId;
 use sluicefs_proto::message::operation::Kind;
-use sluicefs_proto::message::{Accounts, Caller, GetQuotas, SetQuota, Summary, query};
-use sluicefs_proto::standing::{Standing, Standings};
+use sluicefs_proto::message::{Accounts, Caller, GetQuotas, SetDetail, SetQuota, Summary, query};
 
 use super::{Client, Filesystem};
 use crate::error::Result;
@@ -64,27 +63,18 @@ impl Client {
 
     async fn survey(&self) -> Result<(Space, Summary)> {
         let cluster = &self.cluster;
-        let (described, summary) =
-            futures::try_join!(cluster.describe(), cluster.summarize(self.group))?;
+        let summary = cluster.summarize_with(self.group, SetDetail::Omitted);
+        let (described, summary) = futures::try_join!(cluster.describe_briefly(), summary)?;
         let protection = summary.protection.unwrap_or_default();
         let of_data = |raw_bytes: u64| {
             raw_bytes / u64::from(protection.total_shards.max(1))
                 * u64::from(protection.data_shards)
         };
-        let standings = Standings::new(&described.nodes);
-        let stays = |device: u64| standings.is(device, Standing::is_staying);
-        let staying = standings.0.iter().filter(|(device, _)| stays(**device));
-        let raw_bytes: u64 = staying.map(|(_, it)| it.capacity_bytes).sum();
-        // A device that a new leader has not heard from counts as empty.
-        let loads =
-            described.nodes.iter().flat_map(|node| &node.loads).filter(|load| stays(load.id));
-        let taken =
-            loads.map(|load| standings.0[&load.id].capacity_bytes.saturating_sub(load.free_bytes));
         let device_free_bytes =
-            of_data(raw_bytes - taken.sum::<u64>()).saturating_sub(summary.promised_bytes);
+            of_data(described.free_bytes).saturating_sub(summary.promised_bytes);
         let usage = summary.usage.unwrap_or_default();
         let quota_bytes = Some(summary.quota_bytes).filter(|&bytes| bytes > 0).unwrap_or(u64::MAX);
-        let total_bytes = quota_bytes.min(of_data(raw_bytes));
+        let total_bytes = quota_bytes.min(of_data(described.capacity_bytes));
         let free_bytes = total_bytes.saturating_sub(usage.bytes).min(device_free_bytes);
         let free_files =
             (summary.quota_files > 0).then(|| summary.quota_files.saturating_sub(usage.files));

@@ -301,6 +301,9 @@ impl StripeIo {
     /// the best first. Successive chunks prefer different copies, which spreads a file's reads.
     fn holders(&self, span: Span) -> (Vec<Holder>, Vec<Holder>) {
         let mut holders: Vec<Holder> = self.placement().holders(span.chunk).collect();
+        if holders.is_empty() {
+            self.set_misses.fetch_add(1, Ordering::Relaxed);
+        }
         holders.sort_by_key(|holder| holder.1);
         let first = span.stripe.0.wrapping_add(span.index.into()).checked_rem(holders.len() as u64);
         holders.rotate_left(first.and_then(|first| first.try_into().ok()).unwrap_or(0));

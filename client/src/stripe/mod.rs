@@ -15,7 +15,7 @@ use std::time::Duration;
 use sluicefs_fabric::{BufferPool, ShardOp, ShardOutput};
 use sluicefs_proto::id::{DeviceId, FilesystemId, SetId, StripeId};
 use sluicefs_proto::message::request::Ask;
-use sluicefs_proto::message::{Chunk, Damage, Done, Protection, Summary, Traffic};
+use sluicefs_proto::message::{Chunk, Damage, Done, Protection, SetDetail, Summary, Traffic};
 use sluicefs_proto::shard::{ShardError, ShardId};
 
 pub use self::code::Encoded;
@@ -83,6 +83,10 @@ pub struct StripeIo {
     next_set: AtomicUsize,
     /// Counts the reads that a newer map might have served better.
     detours: AtomicU64,
+    /// How many reads have met a set that the placement lacked, and how many of them came before
+    /// the last counted summary was asked for.
+    set_misses: AtomicU64,
+    met_misses: AtomicU64,
     is_following: AtomicBool,
     is_reporting: AtomicBool,
 }
@@ -103,10 +107,11 @@ impl Drop for Running {
 impl StripeIo {
     /// Loads the filesystem's placement.
     pub async fn open(cluster: &Cluster, filesystem: FilesystemId) -> Result<Arc<Self>> {
-        let summary = cluster.summarize(filesystem.into()).await?;
+        let summary = cluster.summarize_with(filesystem.into(), SetDetail::Placed).await?;
         // Clients start at different sets, so that they don't all load the same devices.
         let first_set = cluster.environment().random() % summary.sets.len().max(1) as u64;
-        let (health, pacer, detours, is_following, is_reporting) = Default::default();
+        let (health, pacer, detours, set_misses, met_misses, is_following, is_reporting) =
+            Default::default();
         Ok(Arc::new(Self {
             cluster: cluster.clone(),
             filesystem,
@@ -115,6 +120,8 @@ impl StripeIo {
             pacer,
             next_set: AtomicUsize::new(first_set.try_into().unwrap_or_default()),
             detours,
+            set_misses,
+            met_misses,
             is_following,
             is_reporting,
         }))
@@ -129,11 +136,32 @@ impl StripeIo {
         Arc::clone(&self.placement.lock())
     }
 
-    /// Loads the placement again, and where the devices are.
+    /// Loads the placement again if it has changed, and where the devices are. The summary may
+    /// have no sets.
     pub async fn refresh(&self) -> Result<Summary> {
-        let summary = self.cluster.summarize(self.filesystem.into()).await?;
+        // Only a counted summary is sure to have every set that holds a chunk.
+        if self.set_misses.load(Ordering::Relaxed) > self.met_misses.load(Ordering::Relaxed) {
+            return self.count_chunks().await;
+        }
+        let brief = self.cluster.summarize_with(self.filesystem.into(), SetDetail::Omitted).await?;
+        if brief.placement_version > self.placement().version {
+            return self.load(SetDetail::Placed).await;
+        }
+        self.cluster.refresh_map().await.map(|()| brief)
+    }
+
+    /// The same whether it has changed or not, with every set's count of chunks.
+    pub async fn count_chunks(&self) -> Result<Summary> {
+        let misses = self.set_misses.load(Ordering::Relaxed);
+        let summary = self.load(SetDetail::Counted).await?;
+        self.met_misses.fetch_max(misses, Ordering::Relaxed);
+        Ok(summary)
+    }
+
+    async fn load(&self, sets: SetDetail) -> Result<Summary> {
+        let summary = self.cluster.summarize_with(self.filesystem.into(), sets).await?;
         if summary.placement_version > self.placement().version {
-            self.cluster.describe().await?;
+            self.cluster.describe_briefly().await?;
         } else {
             self.cluster.refresh_map().await?;
         }

@@ -9,9 +9,10 @@ use sluicefs_proto::message::cluster_command::Change;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{
-    ChangeDuty, Cluster, ClusterCommand, Code, CreateFilesystem, Done, Duty, Finalize, Node,
-    Presence, Token, change_token,
+    ChangeDuty, Cluster, ClusterCommand, Code, CreateFilesystem, Done, Duty, Finalize, GetCluster,
+    Node, NodeStatus, Presence, Token, change_token,
 };
+use sluicefs_proto::standing::Standings;
 use sluicefs_raft::{Members, Result};
 
 use super::nodes::{id_in_use, merged};
@@ -33,11 +34,26 @@ pub struct ClusterService {
     repair_after: Duration,
     written_off: Vec<NodeId>,
     reports: Reports,
+    /// Serves all who ask within one tick, unless an entry is applied.
+    description: Option<Description>,
+}
+
+struct Description {
+    made: Duration,
+    /// It has no nodes.
+    brief: Cluster,
+    nodes: Vec<NodeStatus>,
 }
 
 impl ClusterService {
     pub fn new(addresses: Addresses, repair_after: Duration, written_off: Vec<NodeId>) -> Self {
-        Self { addresses, repair_after, written_off, reports: Reports::default() }
+        Self {
+            addresses,
+            repair_after,
+            written_off,
+            reports: Reports::default(),
+            description: None,
+        }
     }
 
     /// The founders that have never reported.
@@ -87,7 +103,31 @@ impl ClusterService {
                 cluster.needing_repair.extend(led.needs_repair.then_some(filesystem.id));
             }
         }
+        let standings = Standings::new(&cluster.nodes);
+        let staying = |device| standings.0.get(&device).filter(|it| it.is_staying());
+        let loads = cluster.nodes.iter().flat_map(|node| &node.loads);
+        let taken = loads.filter_map(|load| {
+            Some(staying(load.id)?.capacity_bytes.saturating_sub(load.free_bytes))
+        });
+        let sizes = standings.0.keys().filter_map(|&it| Some(staying(it)?.capacity_bytes));
+        cluster.capacity_bytes = sizes.fold(0, u64::saturating_add);
+        cluster.free_bytes = taken.fold(cluster.capacity_bytes, u64::saturating_sub);
         Ok(cluster)
+    }
+
+    fn tell(&mut self, view: &View, ask: GetCluster) -> Result<Cluster> {
+        let is_fresh =
+            |it: &Description| (it.made, it.brief.index) == (view.tenure, view.applied_index);
+        let description = match self.description.take().filter(is_fresh) {
+            Some(description) => description,
+            None => {
+                let mut brief = self.describe(view)?;
+                Description { made: view.tenure, nodes: std::mem::take(&mut brief.nodes), brief }
+            }
+        };
+        let Description { brief, nodes, .. } = self.description.insert(description);
+        let nodes = if ask.without_nodes { Vec::new() } else { nodes.clone() };
+        Ok(Cluster { nodes, ..brief.clone() })
     }
 
     /// A node that lacks the level would stop at the entry, and one that is down may be such a node.
@@ -130,7 +170,7 @@ fn as_seen_with(token: &Token, mut cluster: Cluster) -> Cluster {
 
 impl Service for ClusterService {
     fn begin_term(&mut self, _: u64) {
-        self.reports = Reports::default();
+        (self.reports, self.description) = Default::default();
     }
 
     fn plan(&mut self, view: &View, sender: &Sender, ask: Ask) -> Checked<Plan> {
@@ -221,10 +261,11 @@ impl Service for ClusterService {
                 header(view.rows)?.audit_entries,
                 list,
             )?),
-            _ => Answer::Cluster(match sender.token() {
-                Some(token) => as_seen_with(token, self.describe(view)?),
-                None => self.describe(view)?,
+            Ask::GetCluster(ask) => Answer::Cluster(match sender.token() {
+                Some(token) => as_seen_with(token, self.tell(view, ask)?),
+                None => self.tell(view, ask)?,
             }),
+            _ => return Err(wrong_group()),
         }))
     }
 

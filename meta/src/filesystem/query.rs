@@ -9,7 +9,7 @@ use sluicefs_proto::message::query::Kind;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{
     Caller, Code, Extent, FileMap, FilesystemHeader, Found, Inode, List, Listed, Listing, Lock,
-    Locks, Query, Snapshots, Stripe, Stripes, Summary, mode,
+    Locks, Query, SetDetail, Snapshots, Stripe, Stripes, Summary, mode,
 };
 use sluicefs_raft::{Result, Rows};
 
@@ -76,12 +76,12 @@ fn answer_from(
             Answer::Map(map(rows, file, get.offset, MAP_EXTENTS)?)
         }
         Kind::List(request) => Answer::Listing(list(rows, caller, request)?),
-        Kind::GetSummary(_) => Answer::Summary(Summary {
+        Kind::GetSummary(ask) => Answer::Summary(Summary {
             protection: header.protection,
             quota_bytes: header.quota_bytes,
             usage: Some(rows.read(&keys::tree_usage(InodeId::ROOT.0))?.unwrap_or_default()),
             placement_version: header.placement_version,
-            sets: sets::in_use(rows)?,
+            sets: if ask.sets() == SetDetail::Counted { sets::in_use(rows)? } else { Vec::new() },
             retired_devices: sets::retired(rows)?,
             promised_bytes: header.promised_bytes,
             quota_files: quotas::account(rows, &header, InodeId::ROOT.0, 0)?.limits().files,

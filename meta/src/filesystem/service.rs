@@ -13,7 +13,7 @@ use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{
     Clients as ClientList, Code, Done, Filesystem, FilesystemCommand, Lock, Query, RenewSession,
-    Renewal, Scope, Session, Watch,
+    Renewal, Scope, Session, SetDetail, Watch,
 };
 use sluicefs_proto::ticket::{Holder, Rights, Ticket, TicketKey};
 use sluicefs_raft::{Members, Result};
@@ -124,6 +124,10 @@ impl FilesystemService {
         match &mut answer {
             Answer::Summary(summary) => {
                 (summary.leader, summary.voters) = (view.leader.0, view.voters());
+                if matches!(query.kind, Some(Kind::GetSummary(ask)) if ask.sets() == SetDetail::Placed)
+                {
+                    summary.sets = self.steward.placement(view, summary.placement_version)?;
+                }
             }
             Answer::Expiries(page) if root != 0 => {
                 for expiry in std::mem::take(&mut page.expiries) {

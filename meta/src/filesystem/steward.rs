@@ -31,6 +31,8 @@ pub struct Steward {
     settled: Option<(u64, bool, Standings)>,
     /// The placement's version and how many chunks have yet to move, and since when they are so.
     progress: ((u64, u64), Duration),
+    /// Every client asks for a new version at once, so it is read only for the first.
+    placement: Option<(u64, Vec<SetState>)>,
 }
 
 impl Steward {
@@ -53,6 +55,16 @@ impl Steward {
             led: Some(LedFilesystem { id, voters: view.voters(), needs_repair }),
             reports: reports.map(|(stripe, chunk)| Damage { stripe, chunk }).collect(),
         })
+    }
+
+    /// The sets of the current `version`, without their tallies.
+    pub fn placement(&mut self, view: &View, version: u64) -> Result<Vec<SetState>> {
+        if let Some((_, sets)) = self.placement.as_ref().filter(|(known, _)| *known == version) {
+            return Ok(sets.clone());
+        }
+        let mut sets = sets::in_use(view.rows)?;
+        sets.iter_mut().for_each(|set| set.tallies.clear());
+        Ok(self.placement.insert((version, sets)).1.clone())
     }
 
     /// The cluster's, if the group has yet to follow it.

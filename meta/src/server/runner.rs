@@ -108,7 +108,8 @@ impl Runner<'_> {
         let mut next_tick = Instant::now();
         let mut outputs = Vec::new();
         loop {
-            let first = match inputs.recv_deadline(next_tick) {
+            let deadline = if self.group.has_work() { Instant::now() } else { next_tick };
+            let first = match inputs.recv_deadline(deadline) {
                 Ok(input) => Some(input),
                 Err(RecvTimeoutError::Timeout) => None,
                 Err(RecvTimeoutError::Disconnected) => Some(Input::Stop),

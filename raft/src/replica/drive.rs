@@ -6,8 +6,10 @@ use tracing::info;
 
 use super::Replica;
 use crate::log::queue::Change;
-use crate::log::window::BATCH_BYTES;
 use crate::{Output, Result, wire};
+
+/// One drive applies about this much, so that a backlog never keeps a member from its heartbeats.
+const DRIVE_APPLY_BYTES: usize = 64 << 10;
 
 impl Replica {
     pub(super) fn drive_all(&mut self, out: &mut Vec<Output>) -> Result<()> {
@@ -15,6 +17,7 @@ impl Replica {
         self.discard_stale_incoming()?;
         self.finish_writes(out)?;
         self.submit_proposals();
+        let mut room_bytes = DRIVE_APPLY_BYTES;
         // A pass leaves work only if it began a round of reads, or if raft-rs has more of the
         // committed entries to go through, so the log's length bounds the passes.
         loop {
@@ -26,7 +29,7 @@ impl Replica {
                 continue;
             }
             // A change of members can send messages, and commit more.
-            self.apply_committed(out)?;
+            self.apply_committed(&mut room_bytes, out)?;
             self.answer_summons();
             if !self.raft.has_ready() {
                 break;
@@ -120,6 +123,13 @@ impl Replica {
                 return self.begin_transfer(NodeId(message.to));
             }
             MessageType::MsgSnapshot => return Ok(()),
+            // A learner's word confirms no read, and a large cluster has hundreds.
+            MessageType::MsgHeartbeat
+                if !message.context.is_empty()
+                    && !self.raft.raft.prs().conf().voters().contains(message.to) =>
+            {
+                return Ok(());
+            }
             // These vouch for the sender's term alone, never for what is on its disk.
             MessageType::MsgAppend
             | MessageType::MsgHeartbeat
@@ -133,11 +143,12 @@ impl Replica {
 
     /// raft-rs hands out an entry only once this node's disk has it too. A quorum's disks are
     /// enough, so entries are taken from the log instead, and a slow local disk delays nobody.
-    fn apply_committed(&mut self, out: &mut Vec<Output>) -> Result<()> {
+    fn apply_committed(&mut self, room_bytes: &mut usize, out: &mut Vec<Output>) -> Result<()> {
         let committed = self.raft.raft.raft_log.committed;
-        while self.applied_index() < committed && !self.state.is_full() {
+        while *room_bytes > 0 && self.applied_index() < committed && !self.state.is_full() {
             let from = self.applied_index() + 1;
-            for entry in self.raft.store().read(from, committed + 1, BATCH_BYTES)? {
+            for entry in self.raft.store().read(from, committed + 1, *room_bytes)? {
+                *room_bytes = room_bytes.saturating_sub(entry.data.len());
                 if let Some(reply) = self.state.apply(&entry, self.apply)?
                     && let Some(token) = self.requests.take_applied(entry.index)
                 {

@@ -298,6 +298,16 @@ impl Replica {
         self.raft.raft.term
     }
 
+    /// Whether it must be driven again even if no input comes.
+    pub fn has_work(&self) -> bool {
+        self.applied_index() < self.raft.raft.raft_log.committed && !self.state.is_full()
+    }
+
+    /// The size of the proposals that it has accepted and not yet applied.
+    pub fn pending_bytes(&self) -> usize {
+        self.requests.proposal_bytes
+    }
+
     /// The last entry that the rows reflect.
     pub fn applied_index(&self) -> u64 {
         self.state.header().index

@@ -32,7 +32,7 @@ pub(super) struct Requests {
     /// Accepted, and not yet in the log. They go in together, as one append to each follower.
     unlogged: Vec<(u64, Vec<u8>)>,
     logged: VecDeque<Proposal>,
-    proposal_bytes: usize,
+    pub proposal_bytes: usize,
     unchecked_reads: Vec<u64>,
     rounds: VecDeque<Round>,
     last_round: u64,

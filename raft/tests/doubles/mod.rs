@@ -36,6 +36,7 @@ struct Contents {
     current: Option<u64>,
     staged: Option<u64>,
     installs: u64,
+    cache_bytes: Option<usize>,
 }
 
 #[derive(Debug, Default)]
@@ -81,6 +82,11 @@ impl Contents {
 
 #[allow(dead_code, reason = "each test crate uses a different part")]
 impl Disk {
+    /// With that much for redb's cache.
+    pub fn with_cache(bytes: usize) -> Self {
+        Self(Arc::new(Mutex::new(Contents { cache_bytes: Some(bytes), ..Contents::default() })))
+    }
+
     /// The log, until the next power cut.
     pub fn log(&self) -> Arc<dyn Log> {
         Arc::new(self.handle())
@@ -166,8 +172,9 @@ impl Handle {
     }
 
     fn database(&self, file: u64) -> Result<Database> {
+        let cache_bytes = self.disk.lock().cache_bytes.unwrap_or(CACHE_BYTES);
         Database::builder()
-            .set_cache_size(CACHE_BYTES)
+            .set_cache_size(cache_bytes)
             .create_with_backend(Backend { handle: self.clone(), file })
             .map_err(|cause| Error::Io(cause.to_string()))
     }

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use futures::future::join_all;
+use futures::future::{join_all, try_join_all};
 use futures::join;
 use sluicefs_client::{Error, Metadata};
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
-use sluicefs_proto::message::{Code, Lookup, Query, RenewSession, query};
+use sluicefs_proto::message::{Code, Lookup, Query, RenewSession, SetXattr, query};
 
 use super::{ROOT, play};
+use crate::checks::{create, pattern};
 use crate::world::{FILESYSTEM_GROUP, Machine, USER, address_of};
 
 const PAUSE: Duration = Duration::from_secs(15);
@@ -105,5 +106,29 @@ fn without_a_quorum_a_call_fails_once_its_timeout_has_passed() {
 
         (0..2).for_each(|node| world.start_node(node));
         assert_eq!(client.load("file").await.unwrap(), b"bytes");
+    });
+}
+
+#[test]
+fn a_flood_of_large_changes_and_answers_waits_its_turn_and_all_get_through() {
+    play(|world, clients| async move {
+        world.nodes.iter().for_each(|node| *node.slowdowns.lock() = 1);
+        let flood = |number: u64| {
+            clients[usize::from(number.is_multiple_of(2))].run(move |fs| async move {
+                let (name, value) = (b"user.large", pattern(number, 60_000));
+                let file = create(&fs, ROOT, number.to_string().as_bytes(), &[]).await?;
+                let set = SetXattr {
+                    inode: file.id().0,
+                    name: name.into(),
+                    value: Some(value.clone()),
+                    ..SetXattr::default()
+                };
+                fs.set_xattr(&USER, set).await?;
+                let reads = try_join_all((0..10).map(|_| fs.get_xattr(&USER, file.id(), name)));
+                Ok::<_, Error>(reads.await?.iter().all(|read| *read == value))
+            })
+        };
+        assert_eq!(try_join_all((0..30).map(flood)).await, Ok(vec![true; 30]));
+        world.nodes.iter().for_each(|node| *node.slowdowns.lock() = 0);
     });
 }

@@ -160,6 +160,9 @@ impl Runner {
         }
         let mut outputs = Vec::new();
         group.drive(now, &mut outputs)?;
+        while group.has_work() {
+            group.drive(now, &mut outputs)?;
+        }
 
         let (replica, mut history) = (group.replica(), self.world.history.lock());
         let (index, digest) = replica.digest()?;

@@ -118,7 +118,7 @@ fn a_file_grows_to_the_limit_and_no_further() {
 fn a_set_counts_its_chunks_and_those_that_lack_a_copy() {
     let (mut rig, file) = rig_with_file();
     let counts = |rig: &Rig| {
-        let summary: Summary = rig.ask(Question::GetSummary(GetSummary {})).unwrap();
+        let summary: Summary = rig.ask(Question::GetSummary(GetSummary::default())).unwrap();
         let lacking = summary.sets[0].shapes().filter(|(chunk, _)| !chunk.is_settled(PROTECTION));
         (summary.sets[0].chunks(), lacking.map(|(_, count)| count).sum::<u64>())
     };
