@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -99,13 +100,14 @@ impl Connection {
         paths: Vec<PathBuf>,
         timeout: Option<f64>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let (mut objects, mut reads) = (Vec::new(), Vec::new());
+        let (mut objects, mut reads, began) = (Vec::new(), Vec::new(), Instant::now());
         for (file, size) in self.open_all(py, &paths, timeout)? {
             // SAFETY: the objects outlive the reads, which the call takes.
             let (object, memory) = unsafe { Unfilled::new(py, size) }?;
             objects.push(object);
             reads.push((file, 0, memory));
         }
+        let timeout = left(timeout, began);
         let counts = all(&paths, call(py, None, timeout, move || Ok(read_many(&mut reads)))?)?;
         objects.into_iter().zip(counts).map(|(object, count)| object.finish(count)).collect()
     }
@@ -122,7 +124,9 @@ impl Connection {
             .iter()
             .map(|buffer| Held::new(buffer, Use::Destination))
             .collect::<PyResult<Vec<_>>>()?;
+        let began = Instant::now();
         let files = self.open_all(py, &paths, timeout)?;
+        let timeout = left(timeout, began);
         for ((path, (_, size)), Held { bytes, .. }) in paths.iter().zip(&files).zip(&held) {
             if *size > bytes.len as u64 {
                 let why = format!("{path:?} has {size} bytes, but its buffer has {}", bytes.len);
@@ -179,4 +183,9 @@ impl Connection {
         let changes = SetAttributes { atime: now, mtime: now, ..SetAttributes::default() };
         self.at(py, &path, |fs, path| fs.set_attributes(path, changes)).map(drop)
     }
+}
+
+/// What remains of a timeout, in seconds. It must stay positive.
+fn left(timeout: Option<f64>, began: Instant) -> Option<f64> {
+    timeout.map(|seconds| (seconds - began.elapsed().as_secs_f64()).max(1e-3))
 }
