@@ -101,10 +101,13 @@ impl Survey<'_> {
             Err(error) => return note(first, Err(error)),
         };
         let fill = |_| load::fill(&mut connect(cluster, first.way.0, &scratch, true)?);
-        let filled = device.map_or(Ok(()), fill).or_else(|error| note(first, Err(error)));
-        let outcome = filled.and_then(|()| {
-            runs.iter().try_for_each(|&run| note(run, drive(cluster, run, &scratch, spins)))
-        });
+        let outcome = match device.map_or(Ok(()), fill) {
+            Ok(()) => {
+                runs.iter().try_for_each(|&run| note(run, drive(cluster, run, &scratch, spins)))
+            }
+            // Blocks that were never written would read too fast.
+            Err(error) => note(first, Err(error)),
+        };
         // If this fails, the term ends.
         let _: Result<Done, _> = ask(cluster, node, Step::GiveBack(scratch.id));
         outcome
