@@ -30,7 +30,7 @@ const HOLD_FOR: Duration = Duration::from_secs(1);
 const MAX_HELD: usize = 1 << 16;
 /// One drive answers reads until it has made this much. A crowd's listings would otherwise keep a
 /// leader from its heartbeats for long enough to be deposed.
-const DRIVE_ANSWER_BYTES: usize = 2 << 20;
+const DRIVE_ANSWER_BYTES: usize = 1 << 20;
 /// Batches wait in line while this much is proposed. Each read waits for what has been committed to
 /// be applied, so a longer backlog would make a busy leader look silent.
 const PROPOSED_BYTES: usize = 256 << 10;
@@ -457,6 +457,12 @@ impl Group {
         {
             self.plan(now, origin, |service, view, sender| service.read(view, sender, *ask))?;
         }
+        // Its client would soon ask again, and the answer would be made twice.
+        while self.readable.front().is_some_and(|(origin, _)| self.is_overdue(origin))
+            && let Some((origin, _)) = self.readable.pop_front()
+        {
+            self.refuse(origin.asker, Refusal::Busy);
+        }
         Ok(())
     }
 
@@ -479,7 +485,11 @@ impl Group {
             }
             Event::Readable { token: id } => {
                 if let Some(Waiting::Read(origin, ask)) = self.waiting.remove(&id) {
-                    self.readable.push_back((origin, ask));
+                    // Leases and sessions must outlast a crowd's other reads.
+                    match *ask {
+                        Ask::RenewSession(_) => self.readable.push_front((origin, ask)),
+                        _ => self.readable.push_back((origin, ask)),
+                    }
                 }
             }
             Event::Aborted { token: id } => {

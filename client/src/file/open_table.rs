@@ -32,6 +32,8 @@ pub struct OpenInode {
     pub(super) settled: Event,
     /// Held while a lock is taken or freed, so that `holders` and the group see them in one order.
     pub(super) locking: futures::lock::Mutex<()>,
+    /// Held while an old map is checked.
+    pub(super) rechecking: futures::lock::Mutex<()>,
     table: Arc<OpenTable>,
     passed_before: u64,
 }
@@ -59,6 +61,7 @@ impl OpenTable {
             state: Mutex::new(state),
             settled: Event::new(),
             locking: futures::lock::Mutex::default(),
+            rechecking: futures::lock::Mutex::default(),
             table: Arc::clone(self),
             passed_before: table.passed,
         });

@@ -152,20 +152,40 @@ impl File {
         if self.was_pending {
             self.client.bulk.settle_file(self.id().0).await;
         }
-        let now = self.client.now();
-        let (dirty, doubtful) = {
+        let since = self.client.now().saturating_sub(RECHECK_INTERVAL);
+        let (is_dirty, is_at_end, is_old) = {
             let state = self.inode.state.lock();
             let size = state.map.inode().size;
-            let old = state.map.is_older_than(now.saturating_sub(RECHECK_INTERVAL));
-            (state.writes.affects(range, size), old || range.start >= size)
+            (state.writes.affects(range, size), range.start >= size, state.map.is_older_than(since))
         };
-        if dirty {
+        if is_dirty {
             self.inode.settle().await;
-        } else if doubtful {
+        } else if is_at_end {
             self.refresh().await?;
+        } else if is_old {
+            self.recheck(since).await?;
         }
         // The old bytes of a range whose write was lost would be wrong ones.
         self.check_saved()
+    }
+
+    /// One read asks for all. If each did, a leader that was slow would be kept so by their asking.
+    async fn recheck(&self, since: Duration) -> Result<()> {
+        let (cluster, rechecking) = (&self.client.cluster, &self.inode.rechecking);
+        let ask = || async {
+            let is_old = self.inode.state.lock().map.is_older_than(since);
+            if is_old { self.refresh().await } else { Ok(()) }
+        };
+        if let Some(_turn) = rechecking.try_lock() {
+            return ask().await;
+        }
+        let waited = cluster.options().timeout;
+        let in_turn = async {
+            let _turn = rechecking.lock().await;
+            ask().await
+        };
+        let late = || Error::NoAnswer { waited, cause: "the file could not be checked".into() };
+        cluster.environment().within(waited, in_turn).await.ok_or_else(late)?
     }
 
     pub(super) async fn refresh(&self) -> Result<()> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use sluicefs_fabric::ShardOp;
-use sluicefs_proto::id::{DeviceId, Generation, StripeId};
+use sluicefs_proto::id::{DeviceId, Generation, StripeId, lot};
 use sluicefs_proto::limits::SESSION_TERM;
 use sluicefs_proto::message::{Chunk, Form};
 use sluicefs_proto::shard::ShardError;
@@ -22,6 +22,11 @@ use crate::error::{Error, Result};
 const SPACE_GRACE: Duration = Duration::from_secs(4);
 /// How long it waits while something is: enough for a dead client's session to let go of it.
 const SPACE_WAIT: Duration = SESSION_TERM.saturating_add(Duration::from_secs(10));
+
+/// The group indexes a stripe once for each of its sets, and in a large cluster that is most of what
+/// a commit costs. There, a stripe keeps to a few sets, which are still faster than any client's link.
+const MANY_SETS: usize = 1024;
+const SETS_PER_STRIPE: u16 = 16;
 
 /// A device, and the slice in a shard's id.
 type Slot = (DeviceId, u16);
@@ -46,8 +51,7 @@ impl StripeIo {
         encoded: &Encoded,
     ) -> Result<Chunk> {
         self.pace(encoded.len() as u64).await;
-        let mut attempt =
-            Attempt { turn: self.next_set.fetch_add(1, Ordering::Relaxed), ..Attempt::default() };
+        let mut attempt = Attempt { turn: self.turn_of(stripe, index), ..Attempt::default() };
         let (mut retry, mut shuns_silent) = (self.cluster.retry(), true);
         // When the devices were first found full, and when space was last seen being freed.
         let mut full: Option<(Duration, Duration)> = None;
@@ -82,6 +86,13 @@ impl StripeIo {
             attempt.failed.clear();
             shuns_silent = false;
         }
+    }
+
+    fn turn_of(&self, stripe: StripeId, index: u16) -> usize {
+        if self.placement().open.len() <= MANY_SETS {
+            return self.next_set.fetch_add(1, Ordering::Relaxed);
+        }
+        usize::try_from(lot(stripe.0) + u64::from(index % SETS_PER_STRIPE)).unwrap_or_default()
     }
 
     /// Gives each device at most one try. A device that is silent already gets it only if it

@@ -18,9 +18,9 @@ use super::host::Host;
 use crate::access::Sender;
 use crate::group::{Group, Output};
 
+/// All that are here share one drive. So requests wait in the group, which knows for how long, and
+/// no heartbeat waits behind them.
 const INBOX_INPUTS: usize = 4096;
-/// Inputs that share one drive, and so one log write and one round of heartbeats.
-const DRIVE_INPUTS: usize = 256;
 
 pub enum Input {
     Request(Sender, Box<Ask>, Responder),
@@ -115,7 +115,7 @@ impl Runner<'_> {
                 Err(RecvTimeoutError::Disconnected) => Some(Input::Stop),
             };
             let now = unix_time();
-            for input in first.into_iter().chain(inputs.try_iter()).take(DRIVE_INPUTS) {
+            for input in first.into_iter().chain(inputs.try_iter()).take(INBOX_INPUTS) {
                 match input {
                     Input::Request(sender, ask, responder) => {
                         self.last_token += 1;

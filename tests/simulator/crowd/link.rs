@@ -9,6 +9,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::channel::oneshot;
 use futures::future::BoxFuture;
+use prost::Message;
 use sluicefs_client::{
     Clock, Cluster, DeviceAddress, Environment, LinkError, Metadata, Options, ShardOp, ShardOutput,
     Shards,
@@ -17,7 +18,7 @@ use sluicefs_meta::Sender;
 use sluicefs_proto::id::GroupId;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
-use sluicefs_proto::message::{Code, Query};
+use sluicefs_proto::message::{Code, Query, Request};
 use sluicefs_proto::shard::ShardError;
 use sluicefs_proto::ticket::SignedTicket;
 
@@ -56,6 +57,9 @@ fn kind_of(ask: &Ask) -> String {
             Some(kind) => variant(kind),
             None => variant(ask),
         },
+        Ask::Relay(request) => {
+            format!("relayed {}", kind_of(&Request::decode(&request[..]).unwrap().ask.unwrap()))
+        }
         _ => variant(ask),
     }
 }

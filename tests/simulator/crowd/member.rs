@@ -19,8 +19,8 @@ use crate::link::UNIX_TIME_AT_START;
 use crate::model::{LATENCY, Model, id_of};
 
 /// These two are as in a node.
-const DRIVE_INPUTS: usize = 256;
-const CACHE_BYTES: usize = 1 << 20;
+const DRIVE_INPUTS: usize = 4096;
+const CACHE_BYTES: usize = 128 << 20;
 const SYNC: Duration = Duration::from_micros(200);
 
 pub enum Input {

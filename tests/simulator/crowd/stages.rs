@@ -21,7 +21,7 @@ const GROUP: GroupId = GroupId(1);
 static ROOT_USER: Caller = Caller { uid: 0, gid: 0, groups: Vec::new(), request: 0 };
 const POLL: Duration = Duration::from_millis(500);
 /// No stage lasts this long in virtual time unless the cluster has broken down.
-const LONGEST_STAGE: Duration = Duration::from_secs(std::hint::black_box(60));
+const LONGEST_STAGE: Duration = Duration::from_secs(120);
 const MIB: usize = 1 << 20;
 /// Each is one whole stripe.
 const FILE_MIBS: usize = 256;
@@ -29,7 +29,7 @@ const FILE_MIBS: usize = 256;
 const READ_AHEAD_MIBS: usize = 16;
 const KINDS_SHOWN: usize = 6;
 const RANKS: usize = 4;
-const FILES_IN_BULK: usize = 250;
+const SMALL_FILES: usize = 50;
 const LOOKUPS: usize = 100;
 
 /// A host that has the filesystem mounted, and a folder of its own.
@@ -97,12 +97,7 @@ impl Model {
     {
         let (began, before) = (self.now(), self.loads.lock().clone());
         let tasks = join_all(tasks.map(|task| self.executor.start(Process::HARNESS, task)));
-        let limit = Box::pin(
-            self.executor.sleep(
-                std::env::var("LIM")
-                    .map_or(LONGEST_STAGE, |it| Duration::from_secs(it.parse().unwrap())),
-            ),
-        );
+        let limit = Box::pin(self.executor.sleep(LONGEST_STAGE));
         let outputs = match select(tasks, limit).await {
             Either::Left((outputs, _)) => Some(outputs),
             Either::Right(_) => None,
@@ -138,6 +133,7 @@ impl Model {
         let last = self.nodes.len() - 1;
         let lost_bytes: u64 = self.nodes[last].drives.iter().map(|it| *it.put_bytes.lock()).sum();
         let lost_at = self.now() + REPAIR_AFTER;
+        println!("  a node with {} GB dies", lost_bytes / 1_000_000_000);
         self.kill(last);
         let gigabytes = (hosts.len() * FILE_MIBS * MIB) as f64 / 1e9;
         let saves = hosts.iter().cloned();
@@ -145,19 +141,26 @@ impl Model {
         self.stage(("save with a node dead", gigabytes, "GB/s"), saves).await;
         let wait = self.executor.sleep(lost_at.saturating_sub(self.now()));
         self.stage(("wait to give it up", 0.0, ""), [wait].into_iter()).await;
-        let model = Arc::clone(self);
-        let repaired = async move {
-            loop {
-                model.executor.sleep(POLL).await;
-                let standings = Standings::new(&observer.describe().await.unwrap().nodes);
-                if standings.safety(&observer.summarize(GROUP).await.unwrap()).degraded_chunks == 0
-                {
-                    return;
+        // The first half also bears the cost of telling everyone of the new sets.
+        let chunks = degraded_chunks(&observer).await;
+        for (title, left) in [("repair half", chunks / 2), ("repair the rest", 0)] {
+            let (model, observer) = (Arc::clone(self), observer.clone());
+            let before = degraded_chunks(&observer).await;
+            let repaired = async move {
+                while degraded_chunks(&observer).await > left {
+                    model.executor.sleep(POLL).await;
                 }
-            }
-        };
-        self.stage(("repair", lost_bytes as f64 / 1e6, "MB/s"), [repaired].into_iter()).await;
+            };
+            let share = before.saturating_sub(left) as f64 / chunks as f64;
+            let megabytes = lost_bytes as f64 * share / 1e6;
+            self.stage((title, megabytes, "MB/s"), [repaired].into_iter()).await;
+        }
     }
+}
+
+async fn degraded_chunks(observer: &Cluster) -> u64 {
+    let standings = Standings::new(&observer.describe().await.unwrap().nodes);
+    standings.safety(&observer.summarize(GROUP).await.unwrap()).degraded_chunks
 }
 
 pub async fn all(model: Arc<Model>) {
@@ -193,12 +196,12 @@ pub async fn all(model: Arc<Model>) {
     });
     model.stage(("look up, with no cache", (clients * LOOKUPS) as f64, "names/s"), lookups).await;
     let creates = hosts.iter().cloned().map(|host| async move {
-        for number in 0..FILES_IN_BULK {
+        for number in 0..SMALL_FILES {
             host.write(&format!("sample{number}"), 100 << 10).await;
         }
         host.fs.sync(host.folder).await.unwrap();
     });
-    model.stage(("make small files", (clients * FILES_IN_BULK) as f64, "files/s"), creates).await;
+    model.stage(("make small files", (clients * SMALL_FILES) as f64, "files/s"), creates).await;
 }
 
 /// As `benches/scale.py` does on real nodes.

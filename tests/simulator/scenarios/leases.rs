@@ -3,14 +3,14 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use futures::future::pending;
+use futures::future::{pending, try_join_all};
 use futures::join;
-use sluicefs_client::{Error, File, Lock, Position};
+use sluicefs_client::{Error, File, Filesystem, Lock, Position};
 use sluicefs_proto::limits::SESSION_TERM;
 use sluicefs_proto::message::Code;
 
-use super::{UPKEEP, play};
-use crate::world::{Client, FILESYSTEM_GROUP, Machine, USER};
+use super::{ROOT, UPKEEP, play};
+use crate::world::{Client, FILESYSTEM_GROUP, FILESYSTEM_NAME, Machine, USER};
 
 const QUIET: Duration = Duration::from_secs(1);
 pub const LOCK: Lock = Lock {
@@ -124,5 +124,25 @@ fn a_lock_holder_that_pauses_past_its_term_loses_the_lock_and_can_write_no_more(
         let ((), late) = join!(world.pause_client(sleeper.side, SESSION_TERM + UPKEEP), take_over);
         assert_eq!(late, Err(Error::SessionLost));
         assert_eq!(sleeper.load("file").await.unwrap(), b"newer");
+    });
+}
+
+#[test]
+fn many_reads_of_a_file_with_no_lease_check_it_once_between_them() {
+    play(|world, [writer, reader]| async move {
+        writer.save("file", b"some bytes").await.unwrap();
+        let opening = reader.run(|fs| async move {
+            let plain = Filesystem::open(fs.cluster(), FILESYSTEM_NAME).await.unwrap();
+            (plain.open_entry(&USER, ROOT, b"file").await.unwrap().unwrap(), plain)
+        });
+        let (file, plain) = opening.await;
+        world.sleep(Duration::from_secs(2)).await;
+        let before = reader.queries();
+        let reading = reader.run(|_| async move {
+            try_join_all((0..10).map(|at| file.read(at, 1))).await.unwrap();
+            plain.close().await.unwrap();
+        });
+        reading.await;
+        assert_eq!(reader.queries(), before + 1);
     });
 }
