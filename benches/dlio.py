@@ -81,13 +81,20 @@ def dlio(env: Path, ranks: int, settings: dict[str, object], report: str = "") -
         return report and json.loads(Path(results, report).read_text())
 
 
-def most_accelerators(env: Path, shape: Shape, data: Path) -> str:
-    """Searches by halves. Every try is one cold epoch."""
+def most_accelerators(env: Path, shape: Shape, data: Path, written: Path, read: Path) -> str:
+    """Searches by halves. Every try is one epoch, of files that its mount has never read."""
     kept, missed, tries = 0, MOST_ACCELERATORS + 1, {}
     while missed - kept > 1:
         count = (kept + missed) // 2
+        name, files = f"{shape.name}-{count}", shape.batch * STEPS * count
+        for part in ("train", "valid"):
+            (written / name / part).mkdir(parents=True)
+        for sample in sorted((data / "train").iterdir())[:files]:
+            shutil.copyfile(sample, written / name / "train" / sample.name)
+        time.sleep(3)
         drop_caches()
-        settings = shape.settings(data) | {"workflow.generate_data": False}
+        settings = shape.settings(read / name)
+        settings |= {"workflow.generate_data": False, "dataset.num_files_train": files}
         metric = dlio(env, count, settings, "summary.json")["metric"]
         tries[count] = metric["train_au_mean_percentage"]
         kept, missed = (count, missed) if tries[count] >= shape.least_utilisation else (kept, count)
@@ -133,8 +140,7 @@ def main() -> None:
         name = f"dlio-{time.time_ns()}"
         written, read = (folder.resolve() / mount / name for mount in ("mnt-a", "mnt-b"))
         for shape in SHAPES:
-            shutil.copytree(data / shape.name, written / shape.name, copy_function=shutil.copyfile)
-            result = most_accelerators(env, shape, read / shape.name)
+            result = most_accelerators(env, shape, data / shape.name, written, read)
             print(f"{folder.name:12}{shape.name:12}{result}", flush=True)
         result = checkpoints(env, data / SHAPES[1].name, written / "checkpoints")
         print(f"{folder.name:12}{'checkpoint':12}{result}", flush=True)

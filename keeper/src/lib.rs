@@ -192,7 +192,7 @@ impl Keeper {
         Ok(Arc::clone(self.state.lock().stripe_ios.entry(filesystem).or_insert(opened)))
     }
 
-    /// Its sets are those of now. In a large cluster, their counts may be some seconds old.
+    /// Its open sets are those of now. In a large cluster, what they hold may be some seconds old.
     async fn summary(&self, filesystem: FilesystemId) -> Result<Arc<Summary>> {
         let io = self.stripe_io(filesystem).await?;
         let known = self.state.lock().summaries.get(&filesystem).cloned();

@@ -182,7 +182,7 @@ impl Keeper {
     }
 
     /// Reads every shard of the chunk that is within reach, and puts the bad ones again. Returns
-    /// false if a device that is down may be why that failed.
+    /// false if a device that is down, or a summary that is old, may be why that failed.
     async fn try_to_mend(&self, filesystem: FilesystemId, stripe: u64, index: u32) -> Result<bool> {
         let found = self.find_stripe(filesystem, stripe).await?;
         let Some((stripe, index)) = found.as_ref().zip(u16::try_from(index).ok()) else {
@@ -193,6 +193,9 @@ impl Keeper {
         let (summary, survey, began) =
             (self.summary(filesystem).await?, self.survey(), self.clock().now());
         let situation = Situation::new(&summary, &survey.standings);
+        if situation.devices(chunk.set).is_empty() {
+            return Ok(false);
+        }
         let mut findings = Findings::default();
         for holder @ (place, device) in chunk.holders(situation.devices(chunk.set)) {
             if survey.standings.is(device, |it| it.is_working)

@@ -542,7 +542,9 @@ impl Group {
             Waiting::Proposal(_, made) => Some(*made),
             _ => None,
         });
-        let backlog = tenure.saturating_sub(oldest.unwrap_or(tenure));
+        // A change that is sent again goes through the line too.
+        let waits = oldest.into_iter().chain(self.line.front().map(|(origin, _)| origin.since));
+        let backlog = waits.map(|since| tenure.saturating_sub(since)).sum();
         let (service, members) = (self.service.as_mut(), &self.replica.members());
         self.replica.with_rows(|rows: &dyn Rows| {
             call(

@@ -22,7 +22,8 @@ pub struct View<'a> {
     pub now: Duration,
     /// How long this term has lasted, counted in ticks so that a pause of the node adds nothing.
     pub tenure: Duration,
-    /// How much of that has passed since the oldest proposal that has not been applied was made.
+    /// How much of that has passed since the oldest proposal that has not been applied was made,
+    /// and as long again as batches wait in line.
     pub backlog: Duration,
     /// The request has been held for as long as it can be.
     pub overdue: bool,

@@ -8,6 +8,7 @@ use sluicefs_proto::message::{Allocate, Caller, CopyRange};
 use super::File;
 use crate::error::{Error, Result};
 use crate::filesystem::only_inode;
+use crate::stripe::Span;
 
 /// What [`File::seek`] looks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,9 +111,16 @@ impl File {
     /// next page starts.
     pub async fn layout(&self, offset: u64) -> Result<(Vec<Placed>, Option<u64>)> {
         self.commit_writes().await?;
-        let (page, placement) = (self.page(offset).await?, self.client.stripes.placement());
+        let (page, stripes) = (self.page(offset).await?, &self.client.stripes);
+        let (pieces, mut placement) = (page.pieces(offset..page.range.end), stripes.placement());
+        let is_unknown =
+            |span: Span| !span.is_promised && placement.holders(span.chunk).count() == 0;
+        if pieces.iter().any(|piece| is_unknown(piece.span)) {
+            stripes.count_chunks().await?;
+            placement = stripes.placement();
+        }
         let mut layout = Vec::<Placed>::new();
-        for piece in page.pieces(offset..page.range.end) {
+        for piece in pieces {
             let (offset, span) = (piece.file_offset, piece.span);
             let holders = placement.holders(span.chunk);
             let holders =

@@ -21,6 +21,8 @@ use crate::stripe::{BLOCK_BYTES, Span};
 
 /// An open file is checked for other clients' changes this often, and at each read of its end.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// A read waits for another's check for this part of its timeout, and then makes its own.
+const TIMEOUT_TO_RECHECK_WAIT: u32 = 12;
 /// The most that one [`File::read`] returns.
 const MAX_READ_BYTES: usize = 16 << 20;
 /// The first may have come from an old map, and the second from one that a keeper then outdated.
@@ -172,20 +174,13 @@ impl File {
     /// One read asks for all. If each did, a leader that was slow would be kept so by their asking.
     async fn recheck(&self, since: Duration) -> Result<()> {
         let (cluster, rechecking) = (&self.client.cluster, &self.inode.rechecking);
-        let ask = || async {
-            let is_old = self.inode.state.lock().map.is_older_than(since);
-            if is_old { self.refresh().await } else { Ok(()) }
+        let patience = cluster.options().timeout / TIMEOUT_TO_RECHECK_WAIT;
+        let _turn = match rechecking.try_lock() {
+            Some(turn) => Some(turn),
+            None => cluster.environment().within(patience, rechecking.lock()).await,
         };
-        if let Some(_turn) = rechecking.try_lock() {
-            return ask().await;
-        }
-        let waited = cluster.options().timeout;
-        let in_turn = async {
-            let _turn = rechecking.lock().await;
-            ask().await
-        };
-        let late = || Error::NoAnswer { waited, cause: "the file could not be checked".into() };
-        cluster.environment().within(waited, in_turn).await.ok_or_else(late)?
+        let is_old = self.inode.state.lock().map.is_older_than(since);
+        if is_old { self.refresh().await } else { Ok(()) }
     }
 
     pub(super) async fn refresh(&self) -> Result<()> {

@@ -139,6 +139,7 @@ impl Model {
         let saves = hosts.iter().cloned();
         let saves = saves.map(|host| async move { host.write("again", FILE_MIBS * MIB).await });
         self.stage(("save with a node dead", gigabytes, "GB/s"), saves).await;
+        assert!(self.now() < lost_at, "repair has begun before it could be timed");
         let wait = self.executor.sleep(lost_at.saturating_sub(self.now()));
         self.stage(("wait to give it up", 0.0, ""), [wait].into_iter()).await;
         // The first half also bears the cost of telling everyone of the new sets.
