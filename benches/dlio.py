@@ -96,6 +96,7 @@ def most_accelerators(env: Path, shape: Shape, data: Path, written: Path, read: 
         settings = shape.settings(read / name)
         settings |= {"workflow.generate_data": False, "dataset.num_files_train": files}
         metric = dlio(env, count, settings, "summary.json")["metric"]
+        shutil.rmtree(written / name)
         tries[count] = metric["train_au_mean_percentage"]
         kept, missed = (count, missed) if tries[count] >= shape.least_utilisation else (kept, count)
     each = ", ".join(f"{count} at {share:.0f}%" for count, share in sorted(tries.items()))
