@@ -22,7 +22,7 @@ impl Replica {
         // committed entries to go through, so the log's length bounds the passes.
         loop {
             if self.can_begin_round() {
-                self.raft.read_index(self.requests.begin_round());
+                self.begin_round();
             }
             if self.raft.has_ready() {
                 self.handle_ready(out)?;
@@ -86,6 +86,17 @@ impl Replica {
         self.requests.wants_round() && self.raft.raft.commit_to_current_term()
     }
 
+    /// A learner's word confirms no read, and a large cluster has hundreds, so only voters are asked.
+    /// A tick's heartbeats still go to all.
+    fn begin_round(&mut self) {
+        let earlier = self.raft.raft.msgs.len();
+        self.raft.read_index(self.requests.begin_round());
+        let raft = &mut self.raft.raft;
+        let mut asked = raft.msgs.split_off(earlier);
+        asked.retain(|message| raft.prs().conf().voters().contains(message.to));
+        raft.msgs.append(&mut asked);
+    }
+
     fn handle_ready(&mut self, out: &mut Vec<Output>) -> Result<()> {
         let mut ready = self.raft.ready();
         self.raft.store().check()?;
@@ -123,13 +134,6 @@ impl Replica {
                 return self.begin_transfer(NodeId(message.to));
             }
             MessageType::MsgSnapshot => return Ok(()),
-            // A learner's word confirms no read, and a large cluster has hundreds.
-            MessageType::MsgHeartbeat
-                if !message.context.is_empty()
-                    && !self.raft.raft.prs().conf().voters().contains(message.to) =>
-            {
-                return Ok(());
-            }
             // These vouch for the sender's term alone, never for what is on its disk.
             MessageType::MsgAppend
             | MessageType::MsgHeartbeat
