@@ -47,8 +47,6 @@ pub enum Plan {
     Read(Ask),
     /// Plan it again after some progress, or a tick. One that is overdue is told `BUSY` instead.
     Hold(Ask),
-    /// Plan it when its turn comes.
-    Queue(Ask),
 }
 
 /// A service keeps only what a new leader can do without.

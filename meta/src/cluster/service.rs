@@ -103,15 +103,6 @@ impl ClusterService {
                 cluster.needing_repair.extend(led.needs_repair.then_some(filesystem.id));
             }
         }
-        let standings = Standings::new(&cluster.nodes);
-        let staying = |device| standings.0.get(&device).filter(|it| it.is_staying());
-        let loads = cluster.nodes.iter().flat_map(|node| &node.loads);
-        let taken = loads.filter_map(|load| {
-            Some(staying(load.id)?.capacity_bytes.saturating_sub(load.free_bytes))
-        });
-        let sizes = standings.0.keys().filter_map(|&it| Some(staying(it)?.capacity_bytes));
-        cluster.capacity_bytes = sizes.fold(0, u64::saturating_add);
-        cluster.free_bytes = taken.fold(cluster.capacity_bytes, u64::saturating_sub);
         Ok(cluster)
     }
 
@@ -122,6 +113,7 @@ impl ClusterService {
             Some(description) => description,
             None => {
                 let mut brief = self.describe(view)?;
+                add_up_space(&mut brief);
                 Description { made: view.tenure, nodes: std::mem::take(&mut brief.nodes), brief }
             }
         };
@@ -166,6 +158,18 @@ fn as_seen_with(token: &Token, mut cluster: Cluster) -> Cluster {
         cluster.last_filesystem = 0;
     }
     Cluster { token: Some(token.clone().into()), ..cluster }
+}
+
+/// Fills in the size and the free space of the devices that are staying.
+fn add_up_space(cluster: &mut Cluster) {
+    let standings = Standings::new(&cluster.nodes);
+    let staying = |device| standings.0.get(&device).filter(|it| it.is_staying());
+    let loads = cluster.nodes.iter().flat_map(|node| &node.loads);
+    let taken = loads
+        .filter_map(|load| Some(staying(load.id)?.capacity_bytes.saturating_sub(load.free_bytes)));
+    let sizes = standings.0.keys().filter_map(|&it| Some(staying(it)?.capacity_bytes));
+    cluster.capacity_bytes = sizes.fold(0, u64::saturating_add);
+    cluster.free_bytes = taken.fold(cluster.capacity_bytes, u64::saturating_sub);
 }
 
 impl Service for ClusterService {

@@ -1,6 +1,8 @@
 //! One member of one group: a Raft replica and the service in front of it, with no I/O.
 
-use std::collections::{BTreeMap, VecDeque};
+mod queues;
+
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +16,7 @@ use sluicefs_raft::{
     Apply, Log, LogWrite, Members, Refusal, Replica, ReplicaConfig, Result, Rows, StateFiles, TICK,
 };
 
+use self::queues::{Held, Queues};
 use crate::access::rooting::Root;
 use crate::access::{Sender, rights};
 use crate::addresses::Addresses;
@@ -25,16 +28,6 @@ use crate::{cluster, filesystem};
 /// A group's first voter stands at these ticks after it starts, if it knows no leader, so that a
 /// new group needn't wait out an election timeout.
 const EARLY_CAMPAIGN_TICKS: [u64; 3] = [1, 3, 6];
-/// Well within the time that a client gives a silent node.
-const HOLD_FOR: Duration = Duration::from_secs(1);
-const MAX_HELD: usize = 1 << 16;
-/// One drive answers reads until it has made this much. A crowd's listings would otherwise keep a
-/// leader from its heartbeats for long enough to be deposed.
-const DRIVE_ANSWER_BYTES: usize = 1 << 20;
-/// Batches wait in line while this much is proposed. Each read waits for what has been committed to
-/// be applied, so a longer backlog would make a busy leader look silent.
-const PROPOSED_BYTES: usize = 256 << 10;
-
 /// What the cluster's group does with empty storage.
 pub enum Start {
     /// Fails, since the storage may have been wiped.
@@ -124,12 +117,6 @@ enum Waiting {
     Read(Origin, Box<Ask>),
 }
 
-/// What the service is not ready for.
-enum Held {
-    Request(Ask),
-    Answer(Answer),
-}
-
 /// One member of one group. Give it inputs, then call [`drive`](Self::drive). An error is fatal.
 pub struct Group {
     id: GroupId,
@@ -141,11 +128,7 @@ pub struct Group {
     watch: Option<cluster::Watch>,
     waiting: BTreeMap<u64, Waiting>,
     last_waiting: u64,
-    held: Vec<(Origin, Held)>,
-    /// Batches that wait for room among the proposals.
-    line: VecDeque<(Origin, Ask)>,
-    /// Reads that a quorum has confirmed.
-    readable: VecDeque<(Origin, Box<Ask>)>,
+    queues: Queues,
     answered_bytes: usize,
     relays: Relays,
     outputs: Vec<Output>,
@@ -200,9 +183,7 @@ impl Group {
             watch,
             waiting: BTreeMap::new(),
             last_waiting: 0,
-            held: Vec::new(),
-            line: VecDeque::new(),
-            readable: VecDeque::new(),
+            queues: Queues::default(),
             answered_bytes: 0,
             relays,
             outputs: Vec::new(),
@@ -261,30 +242,15 @@ impl Group {
             return Ok(());
         }
         root_of(&sender).inspect(|root| root.read_request(&mut ask));
-        let must_wait = matches!(ask, Ask::Batch(_)) && !(self.line.is_empty() && self.has_room());
-        self.plan(now, Origin { asker, sender, since: self.tenure }, |service, view, sender| {
-            service.receive(view, sender, &mut ask)?;
-            if must_wait { Ok(Plan::Queue(ask)) } else { service.plan(view, sender, ask) }
-        })
-    }
-
-    fn has_room(&self) -> bool {
-        self.replica.pending_bytes() < PROPOSED_BYTES
-    }
-
-    /// One that has waited too long is refused, so that its client knows that there is a leader.
-    fn move_line(&mut self, now: Duration) -> Result<()> {
-        while self.leads(now)?
-            && self.line.front().is_some_and(|(it, _)| self.has_room() || self.is_overdue(it))
-            && let Some((origin, ask)) = self.line.pop_front()
-        {
-            if self.has_room() {
-                self.plan(now, origin, |service, view, sender| service.plan(view, sender, ask))?;
-            } else {
-                self.refuse(origin.asker, Refusal::Busy);
-            }
+        let must_wait = matches!(ask, Ask::Batch(_)) && self.has_line();
+        let origin = Origin { asker, sender, since: self.tenure };
+        if must_wait {
+            return self.join_line(now, origin, ask);
         }
-        Ok(())
+        self.plan(now, origin, |service, view, sender| {
+            service.receive(view, sender, &mut ask)?;
+            service.plan(view, sender, ask)
+        })
     }
 
     fn plan(
@@ -306,12 +272,7 @@ impl Group {
                 .wait(Waiting::Proposal(origin, self.tenure), |replica, id| {
                     replica.propose(id, command)
                 }),
-            Plan::Queue(_) if self.line.len() >= MAX_HELD => Err(Refusal::Busy),
-            Plan::Queue(ask) => {
-                self.line.push_back((origin, ask));
-                Ok(())
-            }
-            Plan::Read(_) if self.readable.len() >= MAX_HELD => Err(Refusal::Busy),
+            Plan::Read(_) if self.queues.is_full_of_reads() => Err(Refusal::Busy),
             Plan::Read(ask) => self.wait(Waiting::Read(origin, ask.into()), Replica::read),
             Plan::Hold(ask) => self.hold(origin, Held::Request(ask)),
         };
@@ -331,32 +292,6 @@ impl Group {
             self.reply(&origin, answer);
         } else if let Err(refusal) = self.hold(origin, Held::Answer(answer)) {
             self.refuse(asker, refusal);
-        }
-        Ok(())
-    }
-
-    fn is_overdue(&self, origin: &Origin) -> bool {
-        self.tenure >= origin.since + HOLD_FOR
-    }
-
-    fn hold(&mut self, origin: Origin, held: Held) -> std::result::Result<(), Refusal> {
-        if self.is_overdue(&origin) || self.held.len() >= MAX_HELD {
-            return Err(Refusal::Busy);
-        }
-        self.held.push((origin, held));
-        Ok(())
-    }
-
-    fn retry_held(&mut self, now: Duration) -> Result<()> {
-        for (origin, held) in std::mem::take(&mut self.held) {
-            match held {
-                Held::Request(ask) => {
-                    self.plan(now, origin, |service, view, sender| {
-                        service.plan(view, sender, ask)
-                    })?;
-                }
-                Held::Answer(answer) => self.answer(now, origin, answer, false)?,
-            }
         }
         Ok(())
     }
@@ -431,7 +366,7 @@ impl Group {
             }
             self.answer_reads(now)?;
             progressed = self.service.take_progress();
-            if !progressed || self.held.is_empty() {
+            if !progressed || !self.queues.holds_any() {
                 break;
             }
         }
@@ -445,25 +380,7 @@ impl Group {
 
     /// Whether it must be driven again even if no input comes.
     pub fn has_work(&self) -> bool {
-        self.replica.has_work()
-            || !self.readable.is_empty()
-            || !self.line.is_empty() && self.has_room()
-    }
-
-    fn answer_reads(&mut self, now: Duration) -> Result<()> {
-        while self.answered_bytes < DRIVE_ANSWER_BYTES
-            && self.leads(now)?
-            && let Some((origin, ask)) = self.readable.pop_front()
-        {
-            self.plan(now, origin, |service, view, sender| service.read(view, sender, *ask))?;
-        }
-        // Its client would soon ask again, and the answer would be made twice.
-        while self.readable.front().is_some_and(|(origin, _)| self.is_overdue(origin))
-            && let Some((origin, _)) = self.readable.pop_front()
-        {
-            self.refuse(origin.asker, Refusal::Busy);
-        }
-        Ok(())
+        self.replica.has_work() || self.can_move_queues()
     }
 
     /// Makes the applied state durable, so that the next start has no log to replay.
@@ -485,11 +402,7 @@ impl Group {
             }
             Event::Readable { token: id } => {
                 if let Some(Waiting::Read(origin, ask)) = self.waiting.remove(&id) {
-                    // Leases and sessions must outlast a crowd's other reads.
-                    match *ask {
-                        Ask::RenewSession(_) => self.readable.push_front((origin, ask)),
-                        _ => self.readable.push_back((origin, ask)),
-                    }
+                    self.queues.push_readable(origin, ask);
                 }
             }
             Event::Aborted { token: id } => {
@@ -507,10 +420,7 @@ impl Group {
     fn leads(&mut self, now: Duration) -> Result<bool> {
         let leads = self.replica.is_leader();
         if !leads || self.term != self.replica.term() {
-            let held = std::mem::take(&mut self.held).into_iter().map(|(origin, _)| origin);
-            let line = std::mem::take(&mut self.line).into_iter().map(|(origin, _)| origin);
-            let readable = std::mem::take(&mut self.readable).into_iter().map(|(origin, _)| origin);
-            for origin in held.chain(line).chain(readable) {
+            for origin in self.queues.take_all() {
                 self.refuse(origin.asker, Refusal::NotLeader(self.replica.leader()));
             }
         }
@@ -543,7 +453,7 @@ impl Group {
             _ => None,
         });
         // A change that is sent again goes through the line too.
-        let waits = oldest.into_iter().chain(self.line.front().map(|(origin, _)| origin.since));
+        let waits = oldest.into_iter().chain(self.queues.line_since());
         let backlog = waits.map(|since| tenure.saturating_sub(since)).sum();
         let (service, members) = (self.service.as_mut(), &self.replica.members());
         self.replica.with_rows(|rows: &dyn Rows| {
