@@ -85,6 +85,26 @@ fn a_learner_follows_and_never_leads() {
 }
 
 #[test]
+fn a_restarted_learner_finds_a_leader_whose_reads_never_pause() {
+    let mut cluster = Cluster::with_learners(9, 3, 1, |_| {});
+    cluster.commit(b"a=1");
+    cluster.heal_and_compare();
+    let leader = cluster.await_leader();
+    let read_for_ten_ticks = |cluster: &mut Cluster| {
+        for _ in 0..10 * STEPS_PER_TICK {
+            cluster.read(leader).unwrap();
+            cluster.step();
+        }
+    };
+    cluster.crash(3);
+    read_for_ten_ticks(&mut cluster);
+    cluster.start(3);
+    assert_eq!(cluster.replica(3).leader(), None);
+    read_for_ten_ticks(&mut cluster);
+    assert_eq!(cluster.replica(3).leader(), Some(id(leader)));
+}
+
+#[test]
 fn a_member_founded_again_on_wiped_storage_stops_when_it_hears_the_leader() {
     let mut cluster = Cluster::new(6, 3, |_| {});
     cluster.commit(b"a=1");
