@@ -93,7 +93,7 @@ impl Objects {
             }
             // An interrupted wait only brings the next turn sooner.
             if self.poller.poll(&mut self.events, due.map(|due| due - now)).is_ok() {
-                self.events.iter().for_each(|event| self.host.handle_event(now, event));
+                self.events.iter().for_each(|event| self.host.handle_event(event));
             }
         }
     }

@@ -140,7 +140,7 @@ impl Shards {
                 return result;
             }
             self.poller.poll(&mut events, due.map(|due| due - now)).unwrap();
-            events.iter().for_each(|event| self.host.handle_event(now, event));
+            events.iter().for_each(|event| self.host.handle_event(event));
         }
     }
 

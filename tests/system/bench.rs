@@ -80,6 +80,10 @@ fn another_target_is_written_to_only_when_told() {
         &[&BRIEFLY[..], &target[..4]].concat(),
         &[&address.to_string(), "invalid host"],
     );
+    rig.assert_refused(
+        &[&BRIEFLY[..], &target[..3], &[&nqn[..nqn.len() - 1]]].concat(),
+        &["no subsystem with that NQN"],
+    );
 }
 
 #[test]

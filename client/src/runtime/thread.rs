@@ -163,7 +163,7 @@ impl Sockets {
             match event.token().0 {
                 WAKE_TOKEN => {}
                 ..WAKE_TOKEN => control.handle_event(now, event.token()),
-                _ => host.handle_event(now, event),
+                _ => host.handle_event(event),
             }
         }
         while let Some(job) = mailbox.jobs.pop() {

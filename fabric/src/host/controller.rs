@@ -10,9 +10,10 @@ use mio::Token;
 use mio::event::Event;
 use sluicefs_proto::nvme::rdma::Request;
 use sluicefs_proto::nvme::{
-    ADMIN_QUEUE_ENTRIES, AdminCommand, Capabilities, Configuration, Connect, ControllerStatus,
-    DYNAMIC_CONTROLLER_ID, DescriptorList, FabricsCommand, IDENTIFY_BYTES, Identify,
-    IdentifyController, NamespaceList, Nqn, Port, Property, QueueCounts, Sqe, Status, feature,
+    ADMIN_QUEUE_ENTRIES, AdminCommand, Capabilities, Configuration, Connect, ConnectParameter,
+    ControllerStatus, DYNAMIC_CONTROLLER_ID, DescriptorList, FabricsCommand, IDENTIFY_BYTES,
+    Identify, IdentifyController, NamespaceList, Nqn, Port, Property, QueueCounts, Sqe, Status,
+    feature,
 };
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
@@ -327,6 +328,9 @@ impl<C> Controller<C> {
             Step::ListNamespaces | Step::Describe { .. } if status == Status::ACCESS_DENIED => {
                 self.scan = Some(Scan { is_denied: true, ..Scan::default() });
                 return self.describe_next(context);
+            }
+            Step::Connect if finished.completion == ConnectParameter::SubsystemNqn.refusal() => {
+                return Err(Failure::NoSubsystem);
             }
             _ => require_success(status, step)?,
         }

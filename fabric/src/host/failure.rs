@@ -16,6 +16,8 @@ pub(super) enum Failure {
     Stalled,
     #[error("the target answered {command} with {status}")]
     Refused { command: &'static str, status: Status },
+    #[error("the target has no subsystem with that NQN; `nvme discover` lists those that it has")]
+    NoSubsystem,
     #[error("the target {0}")]
     Faulty(&'static str),
 }

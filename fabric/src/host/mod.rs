@@ -153,7 +153,7 @@ impl<C> Host<C> {
     }
 
     /// Takes note of a socket's readiness. It ignores an event whose token is not the host's.
-    pub fn handle_event(&mut self, _now: Instant, event: &Event) {
+    pub fn handle_event(&mut self, event: &Event) {
         let index = event.token().0.checked_sub(self.first_token).map(|at| at / TOKENS_PER_PATH);
         if let Some(path) = index.and_then(|index| self.paths.get_mut(index)) {
             path.handle_event(event);

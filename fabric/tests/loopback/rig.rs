@@ -101,7 +101,7 @@ impl Rig {
         self.target.turn(self.poll.registry());
         self.poll.poll(&mut self.events, Some(Duration::ZERO)).unwrap();
         for event in &self.events {
-            self.host.handle_event(self.now, event);
+            self.host.handle_event(event);
             if let Some(Some(connection)) = self.target.connections.get_mut(event.token().0) {
                 connection.queue.handle_event(event);
             }

@@ -150,7 +150,7 @@ impl Client {
                 return answers.into_iter().flatten().collect();
             }
             if self.poller.poll(&mut events, Some(due.saturating_duration_since(now))).is_ok() {
-                events.iter().for_each(|event| self.host.handle_event(Instant::now(), event));
+                events.iter().for_each(|event| self.host.handle_event(event));
             }
         }
     }
