@@ -250,12 +250,9 @@ impl Checker {
     async fn chunk(self: Arc<Self>, mut stripe: Stripe, index: u16) -> Result<bool> {
         loop {
             let chunk = stripe.chunks[usize::from(index)];
-            if self.io.placement().holders(chunk).next().is_none() {
-                self.io.count_chunks().await?;
-            }
             let length = stripe.shard_length(index);
             let offset = if self.depth == Depth::Quick { length - 1 } else { 0 };
-            let placement = self.io.placement();
+            let placement = self.io.placement_of([chunk]).await?;
             let (reached, down): (Vec<_>, Vec<_>) =
                 placement.holders(chunk).partition(|it| !self.io.is_down(it.1));
             let gets = reached.into_iter().map(|(place, device)| {

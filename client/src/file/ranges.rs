@@ -8,7 +8,6 @@ use sluicefs_proto::message::{Allocate, Caller, CopyRange};
 use super::File;
 use crate::error::{Error, Result};
 use crate::filesystem::only_inode;
-use crate::stripe::Span;
 
 /// What [`File::seek`] looks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -112,13 +111,10 @@ impl File {
     pub async fn layout(&self, offset: u64) -> Result<(Vec<Placed>, Option<u64>)> {
         self.commit_writes().await?;
         let (page, stripes) = (self.page(offset).await?, &self.client.stripes);
-        let (pieces, mut placement) = (page.pieces(offset..page.range.end), stripes.placement());
-        let is_unknown =
-            |span: Span| !span.is_promised && placement.holders(span.chunk).count() == 0;
-        if pieces.iter().any(|piece| is_unknown(piece.span)) {
-            stripes.count_chunks().await?;
-            placement = stripes.placement();
-        }
+        let pieces = page.pieces(offset..page.range.end);
+        let stored = pieces.iter().filter(|piece| !piece.span.is_promised);
+        let chunks: Vec<_> = stored.map(|piece| piece.span.chunk).collect();
+        let placement = stripes.placement_of(chunks).await?;
         let mut layout = Vec::<Placed>::new();
         for piece in pieces {
             let (offset, span) = (piece.file_offset, piece.span);

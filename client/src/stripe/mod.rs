@@ -158,6 +158,20 @@ impl StripeIo {
         Ok(summary)
     }
 
+    /// A placement that has these chunks' sets, unless they are gone. The newest may lack a closed
+    /// set, if a late commit gave it its only chunks.
+    pub async fn placement_of(
+        &self,
+        chunks: impl IntoIterator<Item = Chunk>,
+    ) -> Result<Arc<Placement>> {
+        let known = self.placement();
+        if chunks.into_iter().all(|chunk| known.holders(chunk).next().is_some()) {
+            return Ok(known);
+        }
+        self.count_chunks().await?;
+        Ok(self.placement())
+    }
+
     async fn load(&self, sets: SetDetail) -> Result<Summary> {
         let summary = self.cluster.summarize_with(self.filesystem.into(), sets).await?;
         if summary.placement_version > self.placement().version {

@@ -159,13 +159,13 @@ impl Shard {
 
 impl ReadPlan {
     pub fn spans(&self, shard: &Shard) -> Spans {
-        let mut spans = Spans::new();
         if self.data_blocks.end == self.checksum_blocks.start {
+            let mut spans = Spans::new();
             shard.extents.map(self.data_blocks.start..self.checksum_blocks.end, 0, &mut spans);
-        } else {
-            shard.extents.map(self.data_blocks.clone(), 0, &mut spans);
-            shard.extents.map(self.checksum_blocks.clone(), self.data_blocks.len(), &mut spans);
+            return spans;
         }
+        let mut spans = self.data_spans(shard);
+        shard.extents.map(self.checksum_blocks.clone(), self.data_blocks.len(), &mut spans);
         spans
     }
 
