@@ -6,10 +6,10 @@ import os
 import shutil
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
+from waiting import wait_for
 
 assert os.getppid() == 1, "start these with their folder's `run`, which gives them a loopback"
 
@@ -32,13 +32,6 @@ class Cluster:
     def json(self, *arguments):
         return json.loads(self.run(*arguments, "--json").stdout)
 
-    @staticmethod
-    def wait_for(what, holds):
-        deadline = time.monotonic() + 60
-        while not holds():
-            assert time.monotonic() < deadline, f"waited a minute for {what}"
-            time.sleep(0.05)
-
     @contextlib.contextmanager
     def running(self, *command):
         with subprocess.Popen(command) as process:
@@ -51,7 +44,7 @@ class Cluster:
     def mounted(self, *flags):
         point = Path(tempfile.mkdtemp(dir=self.folder))
         with self.running(self.binary, "mount", "default", point, *flags):
-            self.wait_for("a mount", point.is_mount)
+            wait_for("a mount", point.is_mount)
             yield point
 
 
@@ -61,7 +54,7 @@ def started():
         os.chmod(folder, 0o755)
         dev = Cluster(Path(folder))
         with dev.running(dev.binary, "dev", "--dir", f"{folder}/d", "--size", "4GiB"):
-            dev.wait_for("dev", (dev.folder / "d/mnt").is_mount)
+            wait_for("dev", (dev.folder / "d/mnt").is_mount)
             yield dev
 
 

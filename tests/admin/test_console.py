@@ -9,6 +9,7 @@ from threading import Event
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from waiting import wait_for
 
 HOSTILE = "<img/src=x/onerror=alert(1)>"
 # Runs a command on a host of that name.
@@ -163,7 +164,7 @@ def test_a_filesystem_is_made_resized_mounted_and_deleted_in_a_narrow_window(pag
     command = command.replace("sluicefs mount", f"exec {cluster.binary} mount")
     shell = ["sh", "-c", command.removesuffix(" --daemon")]
     with cluster.running("unshare", "--uts", sys.executable, "-c", RENAMED, HOSTILE, *shell):
-        cluster.wait_for("the copied command's mount", point.is_mount)
+        wait_for("the copied command's mount", point.is_mount)
         visit(page, "Clients")
         expect(row.filter(has_text=HOSTILE)).to_contain_text("sluicefs mount")
         for each in ["Clients", "Overview", "Nodes", "Filesystems"]:

@@ -17,6 +17,7 @@ from pathlib import Path
 import grpc
 import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool, json_format, message_factory
+from waiting import wait_for
 
 OFFICIAL = os.environ.get("CSI_PROTO")
 PROTO = Path(OFFICIAL or Path(__file__).parents[2] / "csi/schema/csi.proto")
@@ -110,7 +111,7 @@ class Driver:
             except grpc.RpcError as error:
                 assert error.code().name == "FAILED_PRECONDITION", error
 
-        self.cluster.wait_for("a deletion", is_deleted)
+        wait_for("a deletion", is_deleted)
 
     def expand(self, volume, size):
         sizes = {"required_bytes": size}
@@ -241,7 +242,7 @@ def test_two_machines_share_a_volume_and_every_call_can_be_repeated(driver, driv
         answer = other.call("NodeGetVolumeStats", volume_id=volume, volume_path=str(there))
         return {it.unit: it for it in answer.usage}
 
-    cluster.wait_for("the new size", lambda: usage()[NUMBERS["BYTES"]].used // MIB == 24)
+    wait_for("the new size", lambda: usage()[NUMBERS["BYTES"]].used // MIB == 24)
     assert usage()[NUMBERS["BYTES"]].total == 64 * MIB
     assert usage()[NUMBERS["INODES"]].used in (2, 3)
 
@@ -252,7 +253,7 @@ def test_two_machines_share_a_volume_and_every_call_can_be_repeated(driver, driv
     driver.delete(volume)
     driver.call("DeleteVolume", volume_id=volume)
     assert "pvc-shared" not in filesystems(cluster)
-    cluster.wait_for("the daemons' end", lambda: not [*driver.daemons(), *other.daemons()])
+    wait_for("the daemons' end", lambda: not [*driver.daemons(), *other.daemons()])
 
 
 def test_readers_see_what_a_writer_wrote_and_cannot_write(driver, drivers, volume):
@@ -291,7 +292,7 @@ def test_mounts_outlive_the_driver_and_dead_ones_are_made_again(driver, volume, 
     # As when the driver's pod is deleted.
     for pid in sorted(driver.daemons()):
         os.kill(pid, signal.SIGKILL)
-    cluster.wait_for("the daemons' end", lambda: not list(driver.daemons()))
+    wait_for("the daemons' end", lambda: not list(driver.daemons()))
     with pytest.raises(OSError):
         os.statvfs(old)
     assert (driver.publish(volume, "new") / "file").read_text() == "kept"

@@ -4,6 +4,8 @@ import contextlib
 import os
 import subprocess
 
+from waiting import wait_for
+
 
 @contextlib.contextmanager
 def blank_drive(path):
@@ -20,7 +22,7 @@ def blank_drive(path):
 def drain_and_remove(cluster, api, path):
     assert api.call("DELETE", path)[0] == 409
     assert api.call("PATCH", path, {"draining": True})[1]["draining"]
-    cluster.wait_for("the drain", lambda: api.call("DELETE", path)[0] == 204)
+    wait_for("the drain", lambda: api.call("DELETE", path)[0] == 204)
     assert api.call("GET", path)[0] == 404
 
 
@@ -42,7 +44,7 @@ def test_a_device_and_a_node_take_over_from_those_that_are_removed(doomed_cluste
         added = [api.call("POST", "/v1/devices", {"path": drive}) for _ in range(2)]
         assert [status for status, _ in added] == [201, 200]
         drain_and_remove(cluster, api, f"/v1/devices/{old}")
-        cluster.wait_for("node 4", lambda: api.call("GET", "/v1/nodes/4")[1]["up"])
+        wait_for("node 4", lambda: api.call("GET", "/v1/nodes/4")[1]["up"])
         drain_and_remove(cluster, api, "/v1/nodes/3")
 
         status = cluster.json("status", "--wait", "1min")

@@ -21,6 +21,7 @@ from pathlib import Path
 import pytest
 import yaml
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
+from waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy/monitoring"
@@ -70,8 +71,8 @@ class Site:
             self.cluster.run("invite", address, "--output", f"{home}.toml", first)
             self.cluster.run("join", f"{home}.toml", *machine)
         self.start(address, self.cluster.binary, "node", f"--config={home}/node.toml")
-        self.cluster.wait_for("a node's port", lambda: listens(address, 7443))
-        self.cluster.wait_for("a ready node", lambda: self.get(address, "/readyz")[0] == 200)
+        wait_for("a node's port", lambda: listens(address, 7443))
+        wait_for("a ready node", lambda: self.get(address, "/readyz")[0] == 200)
 
     def start_prometheus(self):
         token = ["--administrator", "--read-only", "--secret-only", self.config]
@@ -145,9 +146,9 @@ def site(cluster):
         flags = [f"--metrics={CLIENT}:9420", f"--cache-dir={site.folder}/cache", "--write-back"]
         site.start("mount", cluster.binary, "mount", "data", site.point, *flags, site.config)
         stack.callback(subprocess.run, ["umount", "--lazy", site.point], timeout=30)
-        cluster.wait_for("a mount", site.point.is_mount)
+        wait_for("a mount", site.point.is_mount)
         (site.point / "file").write_bytes(os.urandom(8 * MIB))
-        cluster.wait_for("Prometheus", lambda: listens("127.0.0.1", 9090))
+        wait_for("Prometheus", lambda: listens("127.0.0.1", 9090))
         site.expect("sum(up)", 6)
         yield site
 
@@ -204,7 +205,7 @@ def test_every_query_names_only_metrics_that_exist_and_every_panel_has_data(site
 def test_only_the_starved_loader_raises_an_alert(site):
     # On a busy machine a drive may truly be slow.
     wanted, allowed = {"SluicefsLoaderWaiting"}, {"SluicefsSlowDrive"}
-    site.cluster.wait_for("one alert", lambda: site.alerts() - allowed == wanted)
+    wait_for("one alert", lambda: site.alerts() - allowed == wanted)
     loaded = [rule for group in site.ask("rules")["groups"] for rule in group["rules"]]
     assert [rule["health"] for rule in loaded] == ["ok"] * len(RULES)
 
@@ -239,7 +240,7 @@ def test_logs_are_json_and_hold_no_token(site):
 def test_lost_nodes_raise_their_alerts(site):
     site.processes[NODES[2]].kill()
     wanted = {"SluicefsNodeDown", "SluicefsDataDegraded"}
-    site.cluster.wait_for("alerts of a lost node", lambda: wanted <= site.alerts())
+    wait_for("alerts of a lost node", lambda: wanted <= site.alerts())
     site.processes[NODES[1]].kill()
-    site.cluster.wait_for("no quorum", lambda: "SluicefsNoQuorum" in site.alerts())
+    wait_for("no quorum", lambda: "SluicefsNoQuorum" in site.alerts())
     assert [site.get(NODES[0], path)[0] for path in ["/healthz", "/readyz"]] == [200, 503]

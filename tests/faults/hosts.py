@@ -4,8 +4,9 @@ import json
 import os
 import re
 import subprocess
-import time
 from pathlib import Path
+
+from waiting import wait_for
 
 NODES = [f"node{number}" for number in (1, 2, 3, 4)]
 CLIENTS = ["writer", "reader"]
@@ -16,13 +17,6 @@ NOBODY = "02:00:00:00:00:99"
 
 def ip(line):
     subprocess.run(["ip", *line.split()], check=True, timeout=30)
-
-
-def wait_for(what, holds, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not holds():
-        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
-        time.sleep(0.2)
 
 
 class Hosts:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from waiting import wait_for
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 NOBODY = 65534
@@ -62,7 +63,7 @@ def slurm(cluster, mount, monkeypatch):
     run("mungekey", "--create", f"--keyfile={folder}/munge.key")
     files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "log", "seed")]
     with cluster.running("munged", "-F", "--force", f"--socket={folder}/munge.socket", *files):
-        cluster.wait_for("munge", (folder / "munge.socket").exists)
+        wait_for("munge", (folder / "munge.socket").exists)
         with cluster.running("slurmctld", "-D"), cluster.running("slurmd", "-D"):
             yield folder
 
@@ -76,7 +77,7 @@ def test_a_slurm_job_gets_its_scratch_and_its_data_and_leaves_nothing(cluster, t
     def is_idle():
         return run("sinfo", "--noheader", "--format=%t") == "idle\n"
 
-    cluster.wait_for("the node", is_idle)
+    wait_for("the node", is_idle)
     comment = f"--comment=stage:{mount}/my set:{mount}/secret:$(touch {slurm}/run):/absent"
     script = f"""echo draft >"$SCRATCH/draft"; ls "$SCRATCH/draft" >&2
         head -c 8000000 /dev/urandom >{mount}/results/checkpoint
@@ -86,7 +87,7 @@ def test_a_slurm_job_gets_its_scratch_and_its_data_and_leaves_nothing(cluster, t
     assert (pin["path"], pin["job"], pin["uid"]) == (f"{mount}/my set", "slurm-1", NOBODY)
     assert undrained_bytes(cluster) > 0
 
-    cluster.wait_for("the epilog", is_idle)
+    wait_for("the epilog", is_idle)
     assert undrained_bytes(cluster) == 0
     assert cluster.json("cache", "status", mount)["pins"] == []
     assert not (slurm / "scratch/slurm-1").exists() and not (slurm / "run").exists()

@@ -7,16 +7,10 @@ import time
 from pathlib import Path
 
 import sluicefs
+from waiting import wait_for
 
 FOLDER = Path(os.environ["SLUICEFS_CONFIG"]).parent
 PIDS = [int(path.read_text()) for path in sorted(FOLDER.glob("node*/pid"))]
-
-
-def wait_for(what, holds, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not holds():
-        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
-        time.sleep(0.01)
 
 
 def answer(call):

@@ -5,21 +5,12 @@ import os
 import random
 import stat
 import subprocess
-import time
 from pathlib import Path
 
 BINARY = os.environ["SLUICEFS"]
 PORT = 8333
 SECRET = "a-secret-that-no-log-may-show"
 MIB = 1 << 20
-
-
-def wait_for(what, check):
-    deadline = time.monotonic() + 90
-    while not (found := check()):
-        assert time.monotonic() < deadline, f"waited too long for {what}"
-        time.sleep(0.1)
-    return found
 
 
 def attempt(*arguments, **variables):

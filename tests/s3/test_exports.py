@@ -5,7 +5,8 @@ import os
 import signal
 
 from relay import error
-from rig import MIB, keys_in, noise, objects_in, refusal, run, wait_for, write
+from rig import MIB, keys_in, noise, objects_in, refusal, run, write
+from waiting import wait_for
 
 
 def state():

@@ -7,7 +7,8 @@ import os
 import pytest
 from botocore.exceptions import ClientError
 from relay import error
-from rig import MIB, files_in, noise, objects_in, refusal, run, started, wait_for, write
+from rig import MIB, files_in, noise, objects_in, refusal, run, started, write
+from waiting import wait_for
 
 ODD = {
     name: name.encode() for name in ["a b/c+d", "a b/100%", "%41/é 数据", "q?x=1&y#z", "tab\there"]

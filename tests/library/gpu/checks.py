@@ -19,6 +19,7 @@ import cuda
 import nodes
 import sluicefs
 from cuda import MIB, Array
+from waiting import wait_for
 
 BUILT, MOUNT = Path(os.environ["BUILT"]), Path(os.environ["MOUNT"])
 DATA = random.Random(1).randbytes(6 * MIB + 123)
@@ -161,7 +162,7 @@ class Checks(unittest.TestCase):
         self.assertEqual(self.read(new, 1), (MIB, {READ: MIB}))
         self.assert_same(new.get(), DATA[1 : 1 + MIB])
         new.free()
-        nodes.wait_for("the freed memory's registration to go", lambda: exports() <= before)
+        wait_for("the freed memory's registration to go", lambda: exports() <= before)
 
     def test_an_expandable_segment_may_be_remapped_between_reads(self):
         array = cuda.Expandable(3)
@@ -203,7 +204,7 @@ class Checks(unittest.TestCase):
         with nodes.counting() as counts, nodes.stopped(), self.assertRaises(TimeoutError):
             handle.read_into(array, 0, timeout=0.3)
         self.assertEqual(counts, {})
-        nodes.wait_for("reads to take their path", lambda: READ in self.read(other)[1])
+        wait_for("reads to take their path", lambda: READ in self.read(other)[1])
         self.assert_same(other.get(), DATA)
         self.assert_same(array.get(), FILLER * array.size)
 

@@ -5,11 +5,11 @@ import random
 import subprocess
 import tarfile
 
-import nodes
 import pytest
 import sluicefs
 import torch
 from PIL import Image
+from waiting import wait_for
 
 
 def outcome(call, *arguments):
@@ -171,7 +171,7 @@ def test_a_rename_commits_what_is_beneath_it_and_an_open_reader_sees_appends(fs,
     with fs.open(f"{folder}/final/f", "rb") as reader, open(mounted / "final/f", "ab", 0) as writer:
         reader.read()
         writer.write(b"more")
-        nodes.wait_for("the append", lambda: reader.read(4) == b"more")
+        wait_for("the append", lambda: reader.read(4) == b"more")
 
 
 def test_urls_and_the_paths_of_a_mount_work_with_no_config(

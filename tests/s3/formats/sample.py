@@ -4,7 +4,8 @@ import contextlib
 import subprocess
 from pathlib import Path
 
-from rig import BINARY, MIB, noise, wait_for, write
+from rig import BINARY, MIB, noise, write
+from waiting import wait_for
 
 HERE = Path(__file__).parent
 NODES = [f"node{number}" for number in (1, 2, 3)]
