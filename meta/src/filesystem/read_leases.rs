@@ -220,6 +220,10 @@ impl ReadLeases {
         if inode.links == 0 || is_busy(inode.id) || is_busy(subject) {
             return;
         }
+        // A growing backlog could make a lapsed change look recent again, and `touch` skip a recall.
+        if self.recent_change(inode.id, now).is_none() {
+            self.changing.remove(&inode.id);
+        }
         let Some(holder) = self.holders.get_mut(&session) else { return };
         if !holder.subjects.contains(&subject) {
             if holder.subjects.len() >= MAX_SESSION_LEASES {
@@ -320,6 +324,16 @@ mod tests {
         let changed = Inode { parent: 77, ..file(30) };
         assert!(!is_granted(&mut leases, READER, changed.clone(), behind));
         assert!(is_granted(&mut leases, READER, changed, later));
+    }
+
+    #[test]
+    fn what_was_leased_in_a_lull_is_recalled_however_long_the_backlog_then_is() {
+        let (mut leases, touch) = (with_a_reader(), Touch::of(&file(20)));
+        leases.touch(WRITER, touch, NOW);
+        answer(&mut leases, READER);
+        assert!(is_granted(&mut leases, READER, file(20), after(QUIET)));
+        assert!(!leases.touch(WRITER, touch, Moment { backlog: TICK * 2, ..after(QUIET + TICK) }));
+        assert_eq!(answer(&mut leases, READER), [(9, 20)]);
     }
 
     #[test]
