@@ -3,7 +3,7 @@
 import time
 
 
-def wait_for(what, check, seconds=90):
+def wait_for(what, check, seconds=60):
     """Returns the first true value that `check` gives."""
     deadline, pause = time.monotonic() + seconds, 0.01
     while not (found := check()):

@@ -12,8 +12,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from machines import ADDRESSES, CLIENTS, NODES, TIMEOUT_SECONDS, Machines, run
-from waiting import wait_for
+from machines import ADDRESSES, CLIENTS, NODES, TIMEOUT_SECONDS, Machines, run, wait_for
 
 HERE = Path(__file__).parent
 PROJECT = HERE.parent.parent

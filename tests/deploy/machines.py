@@ -5,12 +5,16 @@ import os
 import subprocess
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+
+import waiting
 
 NODES = {f"node{n}": f"10.0.0.{n}" for n in (1, 2, 3)}
 CLIENTS = {f"client{n}": f"10.0.0.1{n}" for n in (1, 2)}
 ADDRESSES = NODES | CLIENTS
 TIMEOUT_SECONDS = 120
+wait_for = partial(waiting.wait_for, seconds=TIMEOUT_SECONDS)
 
 
 def run(*command: object, succeeds: bool = True) -> str:

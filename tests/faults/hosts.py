@@ -4,15 +4,17 @@ import json
 import os
 import re
 import subprocess
+from functools import partial
 from pathlib import Path
 
-from waiting import wait_for
+import waiting
 
 NODES = [f"node{number}" for number in (1, 2, 3, 4)]
 CLIENTS = ["writer", "reader"]
 ADDRESSES = {host: f"10.77.0.{number}" for number, host in enumerate(NODES + CLIENTS, 1)}
 FILESYSTEMS = {"default": "3x", "coded": "2+1"}
 NOBODY = "02:00:00:00:00:99"
+wait_for = partial(waiting.wait_for, seconds=90)
 
 
 def ip(line):

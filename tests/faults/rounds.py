@@ -10,9 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from hosts import ADDRESSES, CLIENTS, FILESYSTEMS, NODES, Hosts
+from hosts import ADDRESSES, CLIENTS, FILESYSTEMS, NODES, Hosts, wait_for
 from jobs import Job
-from waiting import wait_for
 
 STALL_SECONDS = 5
 # Where TCP's back-off can't be capped, a link stays silent for up to as long again as it was cut.

@@ -8,8 +8,7 @@ import boto3
 import botocore.exceptions
 import pytest
 from relay import Relay
-from rig import PORT, SECRET, cluster
-from waiting import wait_for
+from rig import PORT, SECRET, cluster, wait_for
 
 NUMBERS = itertools.count()
 

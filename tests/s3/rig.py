@@ -5,12 +5,16 @@ import os
 import random
 import stat
 import subprocess
+from functools import partial
 from pathlib import Path
+
+import waiting
 
 BINARY = os.environ["SLUICEFS"]
 PORT = 8333
 SECRET = "a-secret-that-no-log-may-show"
 MIB = 1 << 20
+wait_for = partial(waiting.wait_for, seconds=90)
 
 
 def attempt(*arguments, **variables):

@@ -19,9 +19,9 @@ from rig import (
     picture,
     refusal,
     run,
+    wait_for,
     write,
 )
-from waiting import wait_for
 
 
 def backups(url):

@@ -5,8 +5,7 @@ import os
 import signal
 
 from relay import error
-from rig import MIB, keys_in, noise, objects_in, refusal, run, write
-from waiting import wait_for
+from rig import MIB, keys_in, noise, objects_in, refusal, run, wait_for, write
 
 
 def state():

@@ -7,8 +7,7 @@ import os
 import pytest
 from botocore.exceptions import ClientError
 from relay import error
-from rig import MIB, files_in, noise, objects_in, refusal, run, started, write
-from waiting import wait_for
+from rig import MIB, files_in, noise, objects_in, refusal, run, started, wait_for, write
 
 ODD = {
     name: name.encode() for name in ["a b/c+d", "a b/100%", "%41/é 数据", "q?x=1&y#z", "tab\there"]

@@ -4,8 +4,7 @@ import contextlib
 import subprocess
 from pathlib import Path
 
-from rig import BINARY, MIB, noise, write
-from waiting import wait_for
+from rig import BINARY, MIB, noise, wait_for, write
 
 HERE = Path(__file__).parent
 NODES = [f"node{number}" for number in (1, 2, 3)]
