@@ -28,6 +28,7 @@ use crate::{cluster, filesystem};
 /// A group's first voter stands at these ticks after it starts, if it knows no leader, so that a
 /// new group needn't wait out an election timeout.
 const EARLY_CAMPAIGN_TICKS: [u64; 3] = [1, 3, 6];
+
 /// What the cluster's group does with empty storage.
 pub enum Start {
     /// Fails, since the storage may have been wiped.
