@@ -192,7 +192,7 @@ fn a_damaged_value_or_key_is_an_error_and_never_a_missing_row() {
         let get = |row| replica.with_rows(|rows| rows.get(format!("key{row:04}").as_bytes()));
         assert!(matches!(get(150), Err(Error::Corrupt(_))));
         assert!((0..300).all(|row| !matches!(get(row), Ok(None))));
-        assert!(get(0).is_ok());
+        assert!(get(0).is_ok() && matches!(get(150), Err(Error::Corrupt(_))));
         let scanned = replica.with_rows(|rows| rows.scan(b"key0140", b"key0160", 100));
         assert!(matches!(scanned, Err(Error::Corrupt(_))));
     }

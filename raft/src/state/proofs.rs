@@ -8,8 +8,10 @@ use std::collections::HashMap;
 use std::hash::BuildHasher;
 
 /// Several times what the largest pack reads before it writes.
-const MAX_ROW_BYTES: usize = 2 << 20;
+const MAX_BYTES: usize = 2 << 20;
 const MAX_ROWS: usize = 14_000;
+/// Copying a longer one costs more than searching for it.
+const MAX_KEPT_ROW_BYTES: usize = 4096;
 /// Few, since each is compared with the keys that are asked for.
 const GAPS: usize = 8;
 
@@ -62,8 +64,11 @@ impl Proofs {
     }
 
     fn add_row(&mut self, key: &[u8], (value, checksum): Row) {
-        if self.bytes.len() + key.len() + value.len() > MAX_ROW_BYTES || self.rows.len() == MAX_ROWS
-        {
+        let length = key.len() + value.len();
+        if length > MAX_KEPT_ROW_BYTES {
+            return;
+        }
+        if self.bytes.len() + length > MAX_BYTES || self.rows.len() == MAX_ROWS {
             self.rows.clear();
             self.bytes.clear();
         }
@@ -116,12 +121,14 @@ mod tests {
     #[test]
     fn memory_is_bounded_and_a_gap_in_use_stays() {
         let mut proofs = Proofs::default();
+        proofs.add(b"long", None, Some((b"long", (&[0; MAX_KEPT_ROW_BYTES], 0))));
+        assert_eq!(proofs.get(b"long"), None);
         proofs.add(b"z", Some(b"y"), None);
         for number in (0..120_000_u32).step_by(3) {
             let [previous, from, next] = [0, 1, 2].map(|step| (number + step).to_be_bytes());
             proofs.add(&from, Some(&previous), Some((&next, (&vec![0; number as usize / 200], 0))));
             assert_eq!(proofs.get(b"zz"), Some(None));
-            assert!(proofs.rows.len() <= MAX_ROWS && proofs.bytes.len() <= MAX_ROW_BYTES);
+            assert!(proofs.rows.len() <= MAX_ROWS && proofs.bytes.len() <= MAX_BYTES);
         }
     }
 }

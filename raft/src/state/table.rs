@@ -198,3 +198,11 @@ impl TableWriter {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_rows_checksum_is_what_stored_rows_have() {
+        assert_eq!(super::checksum(b"key", b"value"), 0x33fd_7295_9f9c_4c42);
+    }
+}
