@@ -147,3 +147,20 @@ impl Records {
         Ok(rustix::fs::unlinkat(&self.0, format!("{name}{ENDING}"), AtFlags::empty())?)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_of_version_1_opens() {
+        let top = tempfile::tempdir().unwrap();
+        let records = Records::open(File::open(top.path()).unwrap().as_fd()).unwrap();
+        let text = "version = 1\nexpires = 100\nquota_bytes = 4096\nproject = 7\n\
+            inode = \"18446744073709551615\"\nborn_ns = \"5\"\n";
+        let mut file = records.file("job.toml", OFlags::WRONLY | OFlags::CREATE).unwrap();
+        file.write_all(text.as_bytes()).unwrap();
+        let terms = Terms { expires: 100, quota_bytes: Some(4096), owner: None };
+        assert_eq!(records.load("job").unwrap(), Some(Record::new(terms, Some(7), (u64::MAX, 5))));
+    }
+}

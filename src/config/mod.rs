@@ -4,6 +4,8 @@ mod access;
 mod certificates;
 mod invitation;
 mod node;
+#[cfg(test)]
+mod tests;
 
 use std::fs;
 use std::io::Write;
