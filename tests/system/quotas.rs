@@ -10,6 +10,7 @@ use sluicefs_proto::message::CloseSession;
 use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::shard::ShardError;
 
+use crate::machine;
 use crate::rig::{MIB, Rig, assert_same, mounted, pattern, wait_for};
 use crate::rogue::{Rogue, mount_as, token};
 
@@ -26,7 +27,8 @@ fn totals(rig: &Rig, folder: &str) -> (u64, u64) {
 #[test]
 fn a_hog_is_found_held_to_its_bandwidth_and_stopped_at_its_quota() {
     const RATE: usize = 4 * MIB;
-    let Some(rig) = mounted() else { return };
+    // It plays two users, and the kernel lets only root rewrite the other's files.
+    let Some(rig) = machine::is_root().then(mounted).flatten() else { return };
     for folder in ["a/hog", "a/modest"] {
         fs::create_dir(rig.path(folder)).unwrap();
         fs::set_permissions(rig.path(folder), fs::Permissions::from_mode(0o777)).unwrap();
