@@ -4,7 +4,6 @@
 //! transaction on the host's writing thread, while commands and reads go on here.
 
 mod checkpoint;
-mod proofs;
 pub(crate) mod table;
 mod view;
 

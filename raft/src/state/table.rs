@@ -2,14 +2,12 @@
 
 use std::ops::{Bound, ControlFlow};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crc_fast::CrcAlgorithm;
+use crc_fast::{CrcAlgorithm, Digest};
 use redb::{
     Database, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction,
 };
 
-use super::proofs::Proofs;
 use crate::members::Roster;
 use crate::{Error, Result, frame};
 
@@ -40,9 +38,11 @@ pub(crate) struct Header {
 
 /// The CRC-64/NVME of the key's length, the key and the value.
 pub(crate) fn checksum(key: &[u8], value: &[u8]) -> u64 {
-    // Most rows are so short that each update costs more than copying them.
-    let row = [&(key.len() as u64).to_le_bytes(), key, value].concat();
-    crc_fast::checksum(CrcAlgorithm::Crc64Nvme, &row)
+    let mut crc = Digest::new(CrcAlgorithm::Crc64Nvme);
+    crc.update(&(key.len() as u64).to_le_bytes());
+    crc.update(key);
+    crc.update(value);
+    crc.finalize()
 }
 
 /// A row's share of the digest. A CRC is linear, so related changes to two rows could cancel out
@@ -69,10 +69,7 @@ pub(crate) fn contain_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 /// The rows of one read transaction.
-pub(crate) struct Table {
-    rows: ReadOnlyTable<&'static [u8], &'static [u8]>,
-    proofs: Mutex<Proofs>,
-}
+pub(crate) struct Table(ReadOnlyTable<&'static [u8], &'static [u8]>);
 
 impl Table {
     pub fn open(database: &Database) -> Result<(Self, Header)> {
@@ -82,25 +79,12 @@ impl Table {
             let stored = headers.get(()).map_err(failure)?;
             let stored = stored.as_ref().map_or(&[][..], |stored| stored.value());
             let header = frame::unseal(stored, "a state file's header")?;
-            let rows = transaction.open_table(ROWS).map_err(failure)?;
-            Ok((Self { rows, proofs: Mutex::default() }, header))
+            Ok((Self(transaction.open_table(ROWS).map_err(failure)?), header))
         })
-    }
-
-    fn proofs(&self) -> MutexGuard<'_, Proofs> {
-        self.proofs.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Whether `from..to` is known to hold no row, without a search.
-    pub fn is_known_empty(&self, from: &[u8], to: &[u8]) -> bool {
-        self.proofs().is_empty(from, to)
     }
 
     /// Passes the value and checksum of the row at `key`, if there is one, to `read`.
     pub fn get<T>(&self, key: &[u8], read: impl Fn(&[u8], u64) -> T) -> Result<Option<T>> {
-        if let Some(row) = self.proofs().get(key) {
-            return Ok(row.map(|(value, checksum)| read(value, checksum)));
-        }
         let mut found = None;
         self.visit(key, |row_key, value, checksum| {
             found = (row_key == key).then(|| read(value, checksum));
@@ -119,27 +103,19 @@ impl Table {
         mut visitor: impl FnMut(&[u8], &[u8], u64) -> ControlFlow<()>,
     ) -> Result<()> {
         contain_panic(|| {
-            let mut cursor = self.rows.lower_bound(Bound::Included(from)).map_err(failure)?;
-            let before = cursor.peek_prev().map_err(failure)?;
-            if let Some((key, stored)) = &before {
+            let mut cursor = self.0.lower_bound(Bound::Included(from)).map_err(failure)?;
+            if let Some((key, stored)) = cursor.peek_prev().map_err(failure)? {
                 verify(key.value(), stored.value(), key.value() < from)?;
             }
-            let before = before.as_ref().map(|(key, _)| key.value());
             let mut previous = None::<redb::AccessGuard<'_, &[u8]>>;
             while let Some((guard, stored)) = cursor.next().map_err(failure)? {
                 let key = guard.value();
                 let in_order = previous.as_ref().map_or(from <= key, |last| last.value() < key);
                 let (value, checksum) = verify(key, stored.value(), in_order)?;
-                if previous.is_none() {
-                    self.proofs().add(from, before, Some((key, (value, checksum))));
-                }
                 if visitor(key, value, checksum).is_break() {
-                    return Ok(());
+                    break;
                 }
                 previous = Some(guard);
-            }
-            if previous.is_none() {
-                self.proofs().add(from, before, None);
             }
             Ok(())
         })

@@ -1,7 +1,6 @@
 //! The applied rows: recent changes in memory, laid over the state file.
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::iter;
 use std::ops::{Bound, ControlFlow};
 use std::sync::Arc;
@@ -87,7 +86,7 @@ impl View {
             None => ControlFlow::Continue(()),
         };
         let mut flow = ControlFlow::Continue(());
-        let merge = |key: &[u8], value: &[u8], checksum| {
+        self.table.visit(from, |key, value, checksum| {
             if to.is_some_and(|to| key >= to) {
                 return ControlFlow::Break(());
             }
@@ -98,10 +97,7 @@ impl View {
             let change = changes.next_if(|(changed, _)| *changed == key);
             flow = show(key, change.map_or(Some((value, checksum)), |(_, change)| change.row()));
             flow
-        };
-        if !to.is_some_and(|to| self.table.is_known_empty(from, to)) {
-            self.table.visit(from, merge)?;
-        }
+        })?;
         if flow.is_continue() {
             let _ = changes.try_for_each(|(key, change)| show(key, change.row()));
         }
@@ -127,43 +123,34 @@ impl View {
         merged.map(|(key, change)| (&**key, change))
     }
 
+    fn get_beneath<T>(&self, key: &[u8], read: impl Fn(&[u8], u64) -> T) -> Result<Option<T>> {
+        match self.frozen.get(key) {
+            Some(change) => Ok(change.row().map(|(value, checksum)| read(value, checksum))),
+            None => self.table.get(key, read),
+        }
+    }
+
     fn set(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<()> {
-        let slot = self.recent.entry(key.into());
-        let (old_checksum, shadows) = match &slot {
-            Entry::Occupied(old) => {
-                self.recent_bytes -= old.get().bytes(key);
-                (old.get().row().map(|(_, checksum)| checksum), old.get().shadows)
+        let (key, old_checksum, shadows) = match self.recent.remove_entry(key) {
+            Some((key, old)) => {
+                self.recent_bytes -= old.bytes(&key);
+                (key, old.row().map(|(_, checksum)| checksum), old.shadows)
             }
-            Entry::Vacant(_) => {
-                let old_checksum =
-                    get_beneath(&self.frozen, &self.table, key, |_, checksum| checksum)?;
-                (old_checksum, old_checksum.is_some())
+            None => {
+                let old_checksum = self.get_beneath(key, |_, checksum| checksum)?;
+                (key.into(), old_checksum, old_checksum.is_some())
             }
         };
-        let row = value.map(|value| (value.into(), checksum(key, value)));
+        let row = value.map(|value| (value.into(), checksum(&key, value)));
         let added = row.as_ref().map_or(0, |(_, checksum)| digest_part(*checksum));
         let removed = old_checksum.map_or(0, digest_part);
         self.digest = self.digest.wrapping_add(added).wrapping_sub(removed);
         if row.is_some() || shadows {
             let change = Change { row, shadows };
-            self.recent_bytes += change.bytes(key);
-            slot.insert_entry(change);
-        } else if let Entry::Occupied(old) = slot {
-            old.remove();
+            self.recent_bytes += change.bytes(&key);
+            self.recent.insert(key, change);
         }
         Ok(())
-    }
-}
-
-fn get_beneath<T>(
-    frozen: &Changes,
-    table: &Table,
-    key: &[u8],
-    read: impl Fn(&[u8], u64) -> T,
-) -> Result<Option<T>> {
-    match frozen.get(key) {
-        Some(change) => Ok(change.row().map(|(value, checksum)| read(value, checksum))),
-        None => table.get(key, read),
     }
 }
 
@@ -171,7 +158,7 @@ impl Rows for View {
     fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
         match self.recent.get(key) {
             Some(change) => Ok(change.row().map(|(value, _)| value.to_vec())),
-            None => get_beneath(&self.frozen, &self.table, key, |value, _| value.to_vec()),
+            None => self.get_beneath(key, |value, _| value.to_vec()),
         }
     }
 
