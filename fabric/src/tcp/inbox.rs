@@ -27,8 +27,9 @@ pub(super) struct Inbox {
     /// How much the next read may stage. Bulk data resets it, and runs of small PDUs grow it.
     read_ahead_bytes: usize,
     share_left_bytes: usize,
-    /// The last turn ended on its share, so whole PDUs may be staged.
-    cut_short: bool,
+    /// Whole PDUs may be staged, for which no event will come: the last turn ended on its share, or
+    /// a peek has read since.
+    is_owed_turn: bool,
     /// The latest header, for a termination request to quote.
     header: Vec<u8>,
     /// How much of the current PDU's data has come.
@@ -52,7 +53,7 @@ impl Inbox {
             staged: 0..0,
             read_ahead_bytes: MIN_READ_AHEAD_BYTES,
             share_left_bytes: TURN_BYTES,
-            cut_short: false,
+            is_owed_turn: false,
             header: Vec::with_capacity(MAX_TERMINATION_DATA_BYTES),
             filled_bytes: 0,
             has_digest: false,
@@ -170,17 +171,19 @@ impl Inbox {
         }
         socket.readable = true;
         // A socket that has failed stays readable, and fails the turn's read too.
-        self.stage(socket).unwrap_or(true)
+        let has_news = self.stage(socket).unwrap_or(true);
+        self.is_owed_turn |= has_news;
+        has_news
     }
 
     pub(super) fn end_turn(&mut self) {
-        self.cut_short = self.share_left_bytes == 0;
+        self.is_owed_turn = self.share_left_bytes == 0;
         self.share_left_bytes = TURN_BYTES;
     }
 
-    /// Whether a turn is unfinished or was cut short, so that staged PDUs may be waiting.
+    /// Whether a turn is unfinished or owed, so that staged PDUs may be waiting.
     pub(super) fn has_work(&self) -> bool {
-        self.cut_short || self.share_left_bytes < TURN_BYTES
+        self.is_owed_turn || self.share_left_bytes < TURN_BYTES
     }
 
     pub(super) fn is_empty(&self) -> bool {

@@ -97,6 +97,19 @@ impl Pair {
     }
 }
 
+/// A reactor leaves a queue unread while its capsules are full, and the socket is empty by then.
+#[test]
+fn a_command_that_a_peek_has_read_keeps_the_queue_due_until_it_is_polled() {
+    let mut pair = Pair::open(0, false);
+    assert!(!pair.queue.peek() && !pair.queue.has_work());
+    pair.host.send(&capsule(READ, 100), &[]);
+    wait_for(|| pair.queue.peek().then_some(()));
+    pair.queue.flush();
+    assert!(pair.queue.has_work());
+    assert!(matches!(pair.queue.poll(), Some(Event::Command { .. })));
+    assert!(pair.queue.poll().is_none() && !pair.queue.has_work());
+}
+
 #[test]
 fn completions_report_a_queue_head_that_wraps() {
     let mut pair = Pair::open(0, false);

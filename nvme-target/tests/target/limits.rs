@@ -12,7 +12,7 @@ use sluicefs_proto::nvme::{
 };
 use sluicefs_proto::shard::MAX_SHARD_BYTES;
 use sluicefs_proto::ticket::Rights;
-use sluicefs_target::{Error, Target, TargetConfig};
+use sluicefs_target::{Error, Poll, Target, TargetConfig};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::rig::*;
@@ -234,9 +234,19 @@ fn hosts_that_take_every_buffer_and_stall_are_dropped_and_the_buffers_come_back(
 
 #[test]
 fn hosts_that_want_far_more_than_the_buffers_hold_all_finish() {
+    overload(Poll::Adaptive);
+}
+
+/// It reads ahead of its events, at times when full capsules keep it from taking what it has read.
+#[test]
+fn they_finish_on_a_reactor_that_spins_too() {
+    overload(Poll::Always);
+}
+
+fn overload(poll: Poll) {
     let folder = tempfile::tempdir().unwrap();
-    let target =
-        Target::start(tight(), vec![file_drive(&folder.path().join("device"), 512)]).unwrap();
+    let drive = file_drive(&folder.path().join("device"), 512);
+    let target = Target::start(TargetConfig { poll, ..tight() }, vec![drive]).unwrap();
     let to = address(&target, 0);
     std::thread::scope(|scope| {
         for (host, size, count) in
