@@ -1,6 +1,6 @@
 //! The cached names, attributes and maps, grouped by the subject of the lease that covers them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Bound;
 use std::sync::Arc;
 
@@ -27,10 +27,11 @@ const WALK_SEARCH: usize = 64;
 /// The `listed_through` of a directory whose entries are all known.
 const ALL: u64 = u64::MAX;
 
+/// Nothing may depend on the order of its hash maps, or a simulation would not repeat.
 #[derive(Default)]
 pub struct Store {
-    subjects: BTreeMap<u64, Subject>,
-    inodes: BTreeMap<u64, Cached>,
+    subjects: HashMap<u64, Subject>,
+    inodes: HashMap<u64, Cached>,
     names: usize,
     encoded_bytes: usize,
     uses: u64,
@@ -55,8 +56,9 @@ struct Attributes {
 struct Subject {
     covered: BTreeSet<u64>,
     /// Inode and cursor. Inode zero stands for a name that is known to be free.
-    names: BTreeMap<Arc<[u8]>, (u64, u64)>,
-    by_cursor: BTreeMap<u64, Arc<[u8]>>,
+    names: HashMap<Arc<[u8]>, (u64, u64)>,
+    /// Name and inode.
+    by_cursor: BTreeMap<u64, (Arc<[u8]>, u64)>,
     /// Every entry up to this cursor is known.
     listed_through: u64,
     misses: u32,
@@ -162,7 +164,7 @@ impl Store {
         }
         let name = Arc::from(entry.name.as_slice());
         if entry.inode != 0 {
-            subject.by_cursor.insert(entry.cursor, Arc::clone(&name));
+            subject.by_cursor.insert(entry.cursor, (Arc::clone(&name), entry.inode));
             subject.names.insert(name, (entry.inode, entry.cursor));
         } else if subject.listed_through != ALL {
             subject.names.insert(name, (0, 0));
@@ -195,8 +197,8 @@ impl Store {
         let subject = self.subjects.get(&directory)?;
         let through = Some(subject.listed_through).filter(|&through| through > after)?;
         let mut known = subject.by_cursor.range((Bound::Excluded(after), Bound::Included(through)));
-        let listed = |(&cursor, name): (&u64, &Arc<[u8]>)| {
-            let entry = Entry { name: name.to_vec(), inode: subject.names[name].0, cursor };
+        let listed = |(&cursor, (name, id)): (&u64, &(Arc<[u8]>, u64))| {
+            let entry = Entry { name: name.to_vec(), inode: *id, cursor };
             let map = FileMap { inode: Some(inode(entry.inode)?), ..FileMap::default() };
             Some(Listed { entry: Some(entry), map: Some(map) })
         };
@@ -220,11 +222,10 @@ impl Store {
         };
         let wanted = [0, WALK_AHEAD].get(parent.children_listed).copied().unwrap_or(1);
         let mut walked_through = parent.walked_through;
-        for (&cursor, name) in parent.by_cursor.range(walked_through + 1..).take(WALK_SEARCH) {
+        for (&cursor, &(_, id)) in parent.by_cursor.range(walked_through + 1..).take(WALK_SEARCH) {
             if pages.len() == wanted {
                 break;
             }
-            let id = parent.names[name].0;
             let is_unlisted =
                 through(self, id) == 0 && self.get(id).is_some_and(|it| it.inode().is_directory());
             pages.extend(is_unlisted.then_some((id, 0)));
