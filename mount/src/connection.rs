@@ -63,9 +63,10 @@ pub fn negotiate(config: &mut KernelConfig) -> io::Result<()> {
 fn config() -> Config {
     let mut config = Config::default();
     config.acl = if is_root() { SessionACL::All } else { SessionACL::Owner };
-    // Each request wakes an idle thread if there is one, which costs more than most answers.
+    // Each request wakes an idle thread if there is one, which costs more than most answers. But
+    // one thread alone leaves its callers' cores idle whenever it waits for its own.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    config.n_threads = Some((cores / 2).clamp(1, 16));
+    config.n_threads = Some((cores / 2).clamp(2, 16));
     config
 }
 
