@@ -1,20 +1,26 @@
 //! What a mount's next server must know, in a file in memory that outlives each of them.
 //!
-//! It is an array of slots of five little-endian words, of which the first says the kind. Each
-//! change is one write within one page, so a process that is killed leaves no slot half made.
+//! It is an array of slots of five little-endian words, of which the first says the kind. A process
+//! that is killed leaves no slot half made: a change is one write within one page, or else ends with the
+//! store that sets or clears the kind.
 
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::MemfdFlags;
 use sluicefs_client::{InodeId, Loss};
+
+use crate::shared_words::SharedWords;
 
 /// It also stands for the FUSE features that a server asks for, which can't change under a mount.
 const FORMAT: u64 = u64::from_le_bytes(*b"sluice\0\x01");
 /// Leaves room for more words.
 const SLOT_BYTES: usize = 64;
+/// These are taken and freed through a mapping, which spares each open and close a system call.
+const MAPPED_SLOTS: usize = 1 << 14;
 const TERMS: Slot = Slot(0);
 const STATE: Slot = Slot(1);
 
@@ -84,6 +90,7 @@ pub enum Record {
 
 pub struct Ledger {
     file: File,
+    mapping: SharedWords,
     free: Vec<Slot>,
     end: u64,
 }
@@ -146,7 +153,7 @@ impl Record {
 impl Ledger {
     pub fn create(terms: Terms) -> io::Result<OwnedFd> {
         let mut ledger =
-            Self::of(rustix::fs::memfd_create("sluicefs-ledger", MemfdFlags::CLOEXEC)?);
+            Self::of(rustix::fs::memfd_create("sluicefs-ledger", MemfdFlags::CLOEXEC)?)?;
         ledger.write(
             TERMS,
             [FORMAT, terms.lineage, terms.capabilities, terms.minor_version.into(), 0],
@@ -155,13 +162,14 @@ impl Ledger {
         Ok(ledger.file.into())
     }
 
-    fn of(file: OwnedFd) -> Self {
-        Self { file: file.into(), free: Vec::new(), end: STATE.0 + 1 }
+    fn of(file: OwnedFd) -> io::Result<Self> {
+        let mapping = SharedWords::map(&file, MAPPED_SLOTS * SLOT_BYTES)?;
+        Ok(Self { file: file.into(), mapping, free: Vec::new(), end: STATE.0 + 1 })
     }
 
     /// Another server may still be writing to it.
     pub fn open(file: OwnedFd) -> io::Result<(Self, Terms)> {
-        let ledger = Self::of(file);
+        let ledger = Self::of(file)?;
         let [FORMAT, lineage, capabilities, minor, _] = ledger.read(TERMS)? else {
             return Err(io::Error::other(
                 "this version can't take that mount over; unmount it and mount it again",
@@ -196,8 +204,15 @@ impl Ledger {
 
     pub fn add(&mut self, record: Record) -> Slot {
         let slot = self.free.pop().unwrap_or(Slot(self.end));
+        match self.mapped(slot) {
+            Some(cells) => {
+                for (cell, word) in cells.iter().zip(record.encode()).rev() {
+                    cell.store(word.to_le(), Ordering::Release);
+                }
+            }
+            None => self.update(slot, record),
+        }
         self.end = self.end.max(slot.0 + 1);
-        self.update(slot, record);
         slot
     }
 
@@ -206,8 +221,17 @@ impl Ledger {
     }
 
     pub fn remove(&mut self, slot: Slot) {
-        self.write(slot, Words::default());
+        match self.mapped(slot) {
+            Some([kind, ..]) => kind.store(0, Ordering::Release),
+            None => self.write(slot, Words::default()),
+        }
         self.free.push(slot);
+    }
+
+    /// The slot's words, if they are in both the file and the mapping.
+    fn mapped(&self, Slot(index): Slot) -> Option<&[AtomicU64; 5]> {
+        let index = usize::try_from(index).ok().filter(|_| index < self.end)?;
+        self.mapping.get(index * SLOT_BYTES / size_of::<u64>()..)?.first_chunk()
     }
 
     fn read(&self, slot: Slot) -> io::Result<Words> {
@@ -263,5 +287,18 @@ mod tests {
         );
         assert_eq!(next.add(records[0]), slots[0]);
         assert!(!slots.contains(&next.add(records[0])));
+    }
+
+    #[test]
+    fn slots_are_freed_and_reused_alike_on_both_sides_of_the_mappings_end() {
+        let file = Ledger::create(Terms::default()).unwrap();
+        let (mut first, _) = Ledger::open(file.try_clone().unwrap()).unwrap();
+        let folder = |handle| Record::Directory { handle, inode: 1 };
+        let lock = Record::Lock(LockRecord { handle: 1, owner: 2, whole_file: true, session: 3 });
+        let slots = Vec::from_iter((0..MAPPED_SLOTS + 9).map(|_| first.add(lock)));
+        slots.into_iter().for_each(|slot| first.remove(slot));
+        let mut kept = Vec::from_iter((0..20).map(|it| (first.add(folder(it)), folder(it))));
+        kept.reverse();
+        assert_eq!(Ledger::open(file).unwrap().0.load().unwrap().1, kept);
     }
 }

@@ -25,6 +25,7 @@ mod loans;
 mod operations;
 mod page_cache;
 mod server;
+mod shared_words;
 mod streaming;
 
 use std::io;
