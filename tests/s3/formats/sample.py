@@ -16,6 +16,8 @@ def repeating(seed, size):
 
 
 CODED, LOGGED, UNDRAINED = repeating(1, 9 * MIB), repeating(2, 70_000), repeating(3, 5 * MIB)
+# The first half of the volume.
+BLOCKS = repeating(6, MIB // 2)
 
 
 def fill(top):

@@ -9,7 +9,8 @@ import subprocess
 
 import pytest
 from rig import cluster, files_in, picture, run
-from sample import CODED, HERE, LOGGED, NODES, UNDRAINED, fill, writing_back
+from sample import BLOCKS, CODED, HERE, LOGGED, NODES, UNDRAINED, fill, writing_back
+from volume import connected
 
 
 @pytest.fixture(params=sorted(HERE.glob("*.tar.xz")) or [None], ids=lambda path: path and path.name)
@@ -52,7 +53,9 @@ def test_a_cluster_and_a_tier_open_after_a_crash(s3, sample, tree, tmp_path):
         assert (mount / ".snapshots/first/deleted").read_bytes() == b"only in the snapshot"
         assert not (mount / "deleted").exists()
         assert [it["quota_files"] for it in listed("quota", "list", "default")] == [None, 999]
-        assert [it["size_bytes"] for it in listed("volume", "list")] == [1 << 20]
+        [volume] = listed("volume", "list")
+        with connected(volume) as disk:
+            assert disk.read(volume["size_bytes"]) == BLOCKS.ljust(1 << 20, b"\0")
         assert [it["name"] for it in listed("token", "list") if it["read_only"]] == ["reader"]
         run("fsck", "default")
         run("fsck", "coded")

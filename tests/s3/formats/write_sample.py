@@ -1,5 +1,6 @@
 """Writes this version's sample. It runs only when it is named, as CONTRIBUTING.md shows."""
 
+import json
 import os
 import signal
 import subprocess
@@ -8,7 +9,8 @@ from pathlib import Path
 
 import pytest
 from rig import attempt, cluster, objects_in, run, write
-from sample import CODED, HERE, LOGGED, NODES, UNDRAINED, fill, writing_back
+from sample import BLOCKS, CODED, HERE, LOGGED, NODES, UNDRAINED, fill, writing_back
+from volume import HOST, connected
 
 
 @pytest.fixture
@@ -34,15 +36,9 @@ def test_write(archive, s3, bucket, tmp_path):
         write(tmp_path, {"coded": CODED, "logged": LOGGED})
         run("cp", tmp_path / "coded", "coded:/file")
         run("quota", "set", "default:/tree", "--files", 999)
-        run(
-            "volume",
-            "create",
-            "disk",
-            "--size",
-            "1MiB",
-            "--allow-host",
-            "nqn.2026-01.org.example:a",
-        )
+        made = run("volume", "create", "disk", "--size", "1MiB", "--allow-host", HOST, "--json")
+        with connected(json.loads(made)) as disk:
+            disk.write(BLOCKS)
         attempt("token", "create", "coded", "--name", "reader", "--read-only").check_returncode()
 
     # The stop has left all that in the state files. The rest is to be in the logs alone.
