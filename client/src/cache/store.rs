@@ -170,6 +170,10 @@ impl Store {
             subject.names.insert(name, (0, 0));
         }
         let after = subject.names.len();
+        // Only names count against the limit, so a directory that is emptied must not keep its room.
+        if subject.names.capacity() > 4 * after + 8 {
+            subject.names.shrink_to(2 * after);
+        }
         self.names = self.names + after - before;
     }
 
@@ -308,6 +312,18 @@ mod tests {
         assert_eq!(store.find(1, b"x"), Some(0));
         store.forget(104);
         assert_eq!(page(&store, 0), None);
+    }
+
+    #[test]
+    fn a_directory_that_is_emptied_gives_its_room_back() {
+        let mut store = Store::default();
+        (3..5000).for_each(|cursor| add_file(&mut store, 1, cursor));
+        store.mark_listed(1, 0, None);
+        for cursor in 3..5000 {
+            store.name(1, &Entry { name: cursor.to_string().into(), ..Entry::default() });
+        }
+        assert_eq!(store.names, 0);
+        assert!(store.subjects[&1].names.capacity() <= 8);
     }
 
     #[test]
