@@ -54,8 +54,9 @@ def test_a_cluster_and_a_tier_open_after_a_crash(s3, sample, tree, tmp_path):
         assert not (mount / "deleted").exists()
         assert [it["quota_files"] for it in listed("quota", "list", "default")] == [None, 999]
         [volume] = listed("volume", "list")
+        assert volume["size_bytes"] == 1 << 20
         with connected(volume) as disk:
-            assert disk.read(volume["size_bytes"]) == BLOCKS.ljust(1 << 20, b"\0")
+            assert disk.read(1 << 20) == BLOCKS.ljust(1 << 20, b"\0")
         assert [it["name"] for it in listed("token", "list") if it["read_only"]] == ["reader"]
         run("fsck", "default")
         run("fsck", "coded")
