@@ -70,3 +70,14 @@ fn a_mount_and_the_library_read_each_others_files_in_one_run() {
     assert!(!lost.wait().success());
     assert_eq!(fs::read_dir(rig.path("b")).unwrap().count(), 0);
 }
+
+#[test]
+fn a_run_that_would_not_fit_is_refused_before_it_writes() {
+    let Some(rig) = mounted() else { return };
+    rig.assert_refused(&["bench", "a", "--size", "1TiB"], &["free", "would write 2.0 TiB"]);
+    fs::create_dir(rig.path("a/team")).unwrap();
+    rig.run(&["quota", "set", "default:/team", "--size", "20MiB"]);
+    let bench = [&["bench", "default:/team"], &SMALL[..]].concat();
+    rig.assert_refused(&bench, &["has 20.0 MiB free", "would write 30.2 MiB"]);
+    rig.run(&[&bench[..], &["--only", "checkpoint"]].concat());
+}

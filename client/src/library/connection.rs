@@ -257,6 +257,14 @@ impl Connection {
     pub fn space(&self) -> Result<Space> {
         self.run(async |at| at.fs.space().await)
     }
+
+    /// The same within the quotas that apply to this user at `path`.
+    pub fn space_at(&self, path: impl AsRef<Path>) -> Result<Space> {
+        self.run(async |at| {
+            let inode = at.resolve(bytes(&path), true).await?.id;
+            at.fs.space_at(at.caller, InodeId(inode)).await
+        })
+    }
 }
 
 /// What one call needs to follow paths.

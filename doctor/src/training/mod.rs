@@ -12,6 +12,8 @@ mod steps;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
+use bytesize::ByteSize;
+
 pub use self::place::{Mounted, Place};
 pub use self::report::{Load, Plan, Report, Row, Step};
 use self::steps::Steps;
@@ -38,6 +40,8 @@ pub fn measure(
     }
     let (next, _) = &hosts[(fleet.rank() as usize + 1) % hosts.len()];
     let (own, next) = (folder.join(name), folder.join(next));
+    let needed_bytes = plan.written_bytes().saturating_mul(hosts.len() as u64);
+    share(&mut fleet, check_room(place, folder, needed_bytes))?;
     let made = place.make_folder(&own).map_err(on(folder));
     if made.is_err() {
         share(&mut fleet, made)?;
@@ -54,6 +58,19 @@ pub fn measure(
     let removed = place::remove_tree(place, &own).map_err(on(&own));
     let rows = rows?;
     removed.map(|()| Report { version: report::VERSION, hosts: fleet.hosts(), plan, rows })
+}
+
+/// A run that filled the file system would fail its other users' writes too.
+fn check_room(place: &dyn Place, folder: &Path, needed_bytes: u64) -> Result<(), Error> {
+    match place.free_bytes(folder).map_err(on(folder))? {
+        Some(free_bytes) if free_bytes < needed_bytes => Err(Error::Refused(format!(
+            "{} has {} free, and this run would write {}; lower --size or --files",
+            folder.display(),
+            ByteSize(free_bytes),
+            ByteSize(needed_bytes),
+        ))),
+        _ => Ok(()),
+    }
 }
 
 /// Every host's result, or a failure if any has one.

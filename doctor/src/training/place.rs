@@ -24,6 +24,8 @@ pub trait Place: Sync {
     fn remove(&self, path: &Path, is_folder: bool) -> io::Result<()>;
     /// Has this host's kernel drop the pages of the files beneath `folder`, if it has any.
     fn drop_pages(&self, folder: &Path) -> io::Result<()>;
+    /// How much could be written in `folder`, if its file system says.
+    fn free_bytes(&self, folder: &Path) -> io::Result<Option<u64>>;
 }
 
 /// One that is open.
@@ -88,6 +90,12 @@ impl Place for Mounted {
             Ok(rustix::fs::fadvise(fs::File::open(path)?, 0, None, Advice::DontNeed)?)
         })
     }
+
+    /// Mounts of object stores may report no blocks at all.
+    fn free_bytes(&self, folder: &Path) -> io::Result<Option<u64>> {
+        let space = rustix::fs::statvfs(folder)?;
+        Ok((space.f_blocks > 0).then(|| space.f_bavail.saturating_mul(space.f_frsize)))
+    }
 }
 
 impl File for fs::File {
@@ -139,6 +147,10 @@ impl Place for Connection {
 
     fn drop_pages(&self, _: &Path) -> io::Result<()> {
         Ok(())
+    }
+
+    fn free_bytes(&self, folder: &Path) -> io::Result<Option<u64>> {
+        Ok(Some(self.space_at(folder)?.free_bytes))
     }
 }
 

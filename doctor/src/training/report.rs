@@ -62,6 +62,18 @@ pub struct Plan {
     pub sample_bytes: u64,
 }
 
+impl Plan {
+    /// What one host writes. None of it is removed before the end.
+    pub(super) fn written_bytes(&self) -> u64 {
+        let of_load = |load: &Load| match load {
+            Load::Checkpoint | Load::Shards => self.bytes,
+            Load::Loose => self.sample_bytes.saturating_mul(self.files.into()),
+            Load::Metadata => 0,
+        };
+        self.loads.iter().map(of_load).fold(0, u64::saturating_add)
+    }
+}
+
 /// What one host, or one of its threads, did in a step.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Tally {
