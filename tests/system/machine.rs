@@ -1,8 +1,13 @@
 //! What a test needs of the machine. Where that is missing it says so, and under CI it fails.
 
 use std::io::Write;
+use std::os::unix::fs::FileExt;
 use std::process::Command;
 use std::sync::LazyLock;
+
+use rustix::fs::Advice;
+
+use crate::rig::proc_field;
 
 fn has(what: &str, lack: Option<String>) -> bool {
     let Some(lack) = lack else { return true };
@@ -28,6 +33,18 @@ pub fn can_mount() -> bool {
 
 pub fn is_root() -> bool {
     has("root", (!rustix::process::geteuid().is_root()).then(|| "it is not run as root".into()))
+}
+
+/// Whether the kernel counts a thread's reads of a temporary file that is not cached.
+pub fn counts_disk_reads() -> bool {
+    let read_bytes = || proc_field("/proc/thread-self/io", "read_bytes");
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(&[1; 4096]).and_then(|()| file.sync_all()).unwrap();
+    rustix::fs::fadvise(&file, 0, None, Advice::DontNeed).unwrap();
+    let before = read_bytes();
+    file.read_exact_at(&mut [0], 0).unwrap();
+    let lack = (read_bytes() == before).then(|| "its reads are not counted".into());
+    has("a temporary folder on a disk", lack)
 }
 
 /// Whether this command line works.

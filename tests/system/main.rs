@@ -7,6 +7,7 @@ mod cache;
 mod capacity;
 mod capture;
 mod coherence;
+mod cold_lookups;
 mod copies;
 mod crashes;
 mod full_disks;

@@ -28,7 +28,7 @@ mod order;
 mod orphans;
 mod packs;
 mod policies;
-mod query;
+pub mod query;
 mod quotas;
 mod reach;
 mod read_leases;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use sluicefs_proto::id::{GroupId, InodeId, NodeId};
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
-use sluicefs_proto::message::{Code, Failure, Filesystem};
+use sluicefs_proto::message::{Code, Failure, Filesystem, Query};
 use sluicefs_proto::ticket::TicketKey;
 use sluicefs_proto::token::Roster;
 use sluicefs_raft::{
@@ -89,6 +89,9 @@ pub enum Output {
         last: GroupId,
     },
 }
+
+/// A query as its group will ask it, and rows that are a little older than the group's.
+pub(crate) type Foreseen = (Box<dyn Rows + Send>, Query);
 
 /// Where an answer goes.
 #[derive(Clone, Copy)]
@@ -197,6 +200,22 @@ impl Group {
     /// The replica, to look at.
     pub fn replica(&self) -> &Replica {
         &self.replica
+    }
+
+    /// What another thread needs to read the same pages, if this member will answer `ask` from a
+    /// filesystem's rows.
+    pub(crate) fn foresee(&self, sender: &Sender, ask: &Ask) -> Option<Foreseen> {
+        let is_allowed = |token| rights::check_request(token, self.id, ask).is_ok();
+        if self.id == GroupId::CLUSTER
+            || !self.replica.is_leader()
+            || !sender.token().is_none_or(is_allowed)
+        {
+            return None;
+        }
+        let mut ask = ask.clone();
+        root_of(sender).inspect(|root| root.read_request(&mut ask));
+        let Ask::Query(query) = ask else { return None };
+        Some((self.replica.checkpointed_rows(), query))
     }
 
     /// Takes a request, which gets exactly one [`Output::Answer`]. `now` is Unix time.

@@ -14,6 +14,7 @@ use sluicefs_raft::{ReplicaConfig, Storage};
 
 use super::connection::Responder;
 use super::link::Links;
+use super::prefetch::Pool;
 use super::runner::{Input, Running};
 use super::{BenchRequest, Gate, ServerError};
 use crate::access::{Sender, rights};
@@ -31,6 +32,7 @@ pub struct Host {
     pub survivors: Mutex<(Vec<GroupId>, GroupId)>,
     pub gate: Gate,
     pub storage: Storage,
+    pub prefetch: Pool,
     pub ticket_key: TicketKey,
     pub groups: RwLock<BTreeMap<GroupId, Running>>,
     pub benches: mpsc::SyncSender<BenchRequest>,

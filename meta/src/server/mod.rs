@@ -6,6 +6,7 @@ mod folder;
 mod gate;
 mod host;
 mod link;
+mod prefetch;
 mod runner;
 mod visitor;
 
@@ -137,6 +138,7 @@ impl Server {
             unopened: parking_lot::Mutex::default(),
             survivors: parking_lot::Mutex::default(),
             storage,
+            prefetch: prefetch::Pool::start()?,
             ticket_key: TicketKey::derive(secret),
             groups: parking_lot::RwLock::default(),
             gate: config.gate,

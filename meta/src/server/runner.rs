@@ -15,6 +15,7 @@ use sluicefs_raft::{Log, LogWrite, TICK};
 use super::ServerError;
 use super::connection::Responder;
 use super::host::Host;
+use super::prefetch::Prefetcher;
 use crate::access::Sender;
 use crate::group::{Group, Output};
 
@@ -57,6 +58,7 @@ impl Running {
                 id,
                 group,
                 writes,
+                prefetcher: host.prefetch.prefetcher(),
                 responders: HashMap::new(),
                 last_token: 0,
             };
@@ -97,6 +99,8 @@ fn unix_time() -> Duration {
 struct Runner<'a> {
     host: &'a Arc<Host>,
     id: GroupId,
+    /// Before the group, so that it is dropped first.
+    prefetcher: Prefetcher,
     group: Group,
     writes: channel::Sender<LogWrite>,
     responders: HashMap<u64, Responder>,
@@ -106,7 +110,7 @@ struct Runner<'a> {
 impl Runner<'_> {
     fn run(mut self, inputs: Receiver<Input>) -> Result<(), ServerError> {
         let mut next_tick = Instant::now();
-        let mut outputs = Vec::new();
+        let (mut batch, mut outputs) = (Vec::new(), Vec::new());
         loop {
             let deadline = if self.group.has_work() { Instant::now() } else { next_tick };
             let first = match inputs.recv_deadline(deadline) {
@@ -114,8 +118,10 @@ impl Runner<'_> {
                 Err(RecvTimeoutError::Timeout) => None,
                 Err(RecvTimeoutError::Disconnected) => Some(Input::Stop),
             };
+            batch.extend(first.into_iter().chain(inputs.try_iter()).take(INBOX_INPUTS));
+            self.prefetch(&batch);
             let now = unix_time();
-            for input in first.into_iter().chain(inputs.try_iter()).take(INBOX_INPUTS) {
+            for input in batch.drain(..) {
                 match input {
                     Input::Request(sender, ask, responder) => {
                         self.last_token += 1;
@@ -137,6 +143,17 @@ impl Runner<'_> {
             }
             self.group.drive(now, &mut outputs)?;
             outputs.drain(..).try_for_each(|output| self.carry_out(output))?;
+        }
+    }
+
+    /// Comes before any of the batch is handled, since even planning a query may wait for the disk.
+    fn prefetch(&mut self, batch: &[Input]) {
+        for input in batch {
+            if let Input::Request(sender, ask, _) = input
+                && let Ask::Query(query) = ask.as_ref()
+            {
+                self.prefetcher.offer(query, || self.group.foresee(sender, ask));
+            }
         }
     }
 

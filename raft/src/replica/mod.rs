@@ -283,6 +283,12 @@ impl Replica {
         read(self.state.view())
     }
 
+    /// The state at the start of the last checkpoint, for any thread. It is whole but old, and never
+    /// changes. The state file can't reuse its pages until it is dropped.
+    pub fn checkpointed_rows(&self) -> Box<dyn Rows + Send> {
+        Box::new(self.state.view().without_recent())
+    }
+
     /// The leader, as far as this replica knows.
     pub fn leader(&self) -> Option<NodeId> {
         Some(self.raft.raft.leader_id).filter(|id| *id != INVALID_ID).map(NodeId)

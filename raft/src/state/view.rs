@@ -50,6 +50,12 @@ impl View {
         Self { recent: Changes::new(), recent_bytes: 0, frozen: Arc::default(), table, digest }
     }
 
+    /// The rows as they were when the last checkpoint began, at no cost. Its digest means nothing.
+    pub fn without_recent(&self) -> Self {
+        let (frozen, table) = (Arc::clone(&self.frozen), Arc::clone(&self.table));
+        Self { recent: Changes::new(), recent_bytes: 0, frozen, table, digest: 0 }
+    }
+
     pub fn digest(&self) -> u64 {
         self.digest
     }

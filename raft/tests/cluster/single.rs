@@ -43,6 +43,20 @@ fn a_sole_voter_answers_only_after_its_own_sync() {
 }
 
 #[test]
+fn checkpointed_rows_lack_later_changes_and_never_change() {
+    let mut cluster = Cluster::new(1, 1, |_| {});
+    let mut counts = Vec::new();
+    for _ in 0..2 {
+        cluster.commit_rows(3);
+        counts.push(cluster.replica(0).checkpointed_rows());
+        cluster.replica(0).checkpoint().unwrap();
+        counts.push(cluster.replica(0).checkpointed_rows());
+    }
+    let counts = Vec::from_iter(counts.iter().map(|rows| machine::count_in(&**rows).unwrap()));
+    assert_eq!(counts, [0, 3, 3, 6]);
+}
+
+#[test]
 fn founding_is_explicit_and_happens_once() {
     let disk = Disk::default();
     assert!(matches!(open(&disk, &disk, None), Err(Error::Empty)));
