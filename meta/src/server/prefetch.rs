@@ -28,7 +28,7 @@ const QUEUED_QUERIES: usize = 1024;
 const MAX_QUERY_BYTES: usize = 4096;
 /// Whether a group is cold is judged again after this many queries.
 const WINDOW_QUERIES: u64 = 64;
-/// It is, if they read a page for every fourth. Below that, running them twice costs more than it saves.
+/// It is, if they read a page for every fourth. With fewer reads there is little to overlap.
 const COLD_BYTES: u64 = WINDOW_QUERIES / 4 * 4096;
 
 struct Job {
