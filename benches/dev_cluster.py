@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+BRIDGE = Path(__file__).resolve().parents[1] / "tests/bridge"
 TIMEOUT_SECONDS = 60
 MIB = 1 << 20
 GIB = 1 << 30
@@ -96,6 +97,15 @@ def seconds(work: Callable[[], object]) -> float:
     return time.monotonic() - began
 
 
+def wait_for(what: str, holds: Callable[[], bool]) -> float:
+    began = time.monotonic()
+    while not holds():
+        if time.monotonic() > began + 300:
+            raise OSError(f"waited too long for {what}")
+        time.sleep(0.5)
+    return time.monotonic() - began
+
+
 def block(number: int) -> memoryview:
     start = number * 4099 % (8 * MIB)
     return POOL[start : start + MIB]
@@ -129,13 +139,11 @@ def command_line(about: str, free_gib: int) -> argparse.ArgumentParser:
 
 
 def own_namespaces() -> None:
-    """Runs this script again, with a network and a list of network namespaces of its own."""
+    """Runs this script again, in a network of its own that has a bridge for more namespaces."""
     if os.environ.get("SLUICEFS_BENCH_PID") != str(os.getpid()):
         os.environ["SLUICEFS_BENCH_PID"] = str(os.getpid())
         os.execvp("unshare", ["unshare", "--net", "--mount", sys.executable, *sys.argv])
-    os.makedirs("/run/netns", exist_ok=True)
-    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "/run/netns"], check=True)
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    run(BRIDGE, "up")
 
 
 def start_watchdog(limit_seconds: int = 1800) -> None:

@@ -3,18 +3,16 @@
 
 import contextlib
 import json
-import re
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dev_cluster import (
-    TIMEOUT_SECONDS,
+    BRIDGE,
     cluster,
     drop_caches,
     own_namespaces,
@@ -23,6 +21,7 @@ from dev_cluster import (
     run_measures,
     seconds,
     verify,
+    wait_for,
     write,
 )
 
@@ -44,16 +43,9 @@ def running(*command: str | Path) -> Iterator[subprocess.Popen[bytes]]:
 def wired(node: int) -> Iterator[str]:
     """A namespace on the bridge, whose link is capped each way."""
     name, cap = f"node{node}", f"root tbf rate {LINK_MBIT}mbit burst 256k latency 50ms"
-    for line in [
-        f"ip netns add {name}",
-        f"ip link add {name} up master hub type veth peer name wire netns {name}",
-        f"ip -n {name} address add 10.77.0.{node}/24 dev wire",
-        f"ip -n {name} link set wire up",
-        f"ip -n {name} link set lo up",
-        f"tc qdisc add dev {name} {cap}",
-        f"tc -n {name} qdisc add dev wire {cap}",
-    ]:
-        run(*line.split())
+    run(BRIDGE, "plug", name, f"10.77.0.{node}")
+    run(*f"tc qdisc add dev {name} {cap}".split())
+    run(*f"tc -n {name} qdisc add dev eth0 {cap}".split())
     try:
         yield name
     finally:
@@ -67,15 +59,7 @@ def one_file(binary: str, parent: Path, nodes: int) -> list[float]:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=parent)))
         run(binary, "dev", "--dir", folder, f"--nodes={nodes}", "--protection=1x", "--", "true")
         client = folder / "client.toml"
-        controls = re.findall(
-            r'(?m)^(\d) = "127.0.0.1(:\d+")', (folder / "node1/node.toml").read_text()
-        )
-        for config in [client, *folder.glob("node*/node.toml")]:
-            text = config.read_text()
-            for node, port in controls:
-                text = text.replace(f"127.0.0.1{port}", f"10.77.0.{node}{port}")
-            own = config.parent.name.removeprefix("node")
-            config.write_text(text.replace('fabric = "127.0.0.1', f'fabric = "10.77.0.{own}'))
+        run(BRIDGE, "readdress", folder)
         for node in range(1, nodes + 1):
             name = stack.enter_context(wired(node))
             serve: list[str | Path] = [binary, "node", "--config", folder / name / "node.toml"]
@@ -83,11 +67,7 @@ def one_file(binary: str, parent: Path, nodes: int) -> list[float]:
         run(binary, "--config", client, "status", "--wait", "1min")
         point = folder / "mnt"
         stack.enter_context(running(binary, "--config", client, "mount", "default", point))
-        deadline = time.monotonic() + TIMEOUT_SECONDS
-        while not point.is_mount():
-            if time.monotonic() > deadline:
-                raise OSError("it did not mount")
-            time.sleep(0.1)
+        wait_for("the mount", point.is_mount)
         flags = ["--only=checkpoint", "--jobs=1", f"--size={nodes * 128}MiB", "--json"]
         return [
             row["bytes_per_second"] / 1e6
@@ -96,8 +76,6 @@ def one_file(binary: str, parent: Path, nodes: int) -> list[float]:
 
 
 def links(binary: str, parent: Path) -> str:
-    run("ip", "link", "add", "hub", "up", "type", "bridge")
-    run("ip", "address", "add", "10.77.0.99/24", "dev", "hub")
     speeds = {nodes: one_file(binary, parent, nodes) for nodes in (1, 2, 4, 8)}
     lines = [f"links of {LINK_MBIT / 8:.0f} MB/s; written, and read; each with its share of linear"]
     for nodes, both in speeds.items():

@@ -21,21 +21,13 @@ from dev_cluster import (
     run_measures,
     seconds,
     verify,
+    wait_for,
     write,
 )
 
 OVERWRITES = 100_000
 RANKS = 4
 ROUNDS = 5
-
-
-def wait_for(what: str, holds: Callable[[], bool]) -> float:
-    began = time.monotonic()
-    while not holds():
-        if time.monotonic() > began + 300:
-            raise OSError(f"waited too long for {what}")
-        time.sleep(0.5)
-    return time.monotonic() - began
 
 
 def stream(path: Path) -> None:

@@ -259,7 +259,6 @@ def found_old_cluster(machines: Machines, package: str, old: str) -> None:
     run("strip", "-o", tree / "usr/bin/sluicefs", old)
     run("dpkg-deb", "-Znone", "--build", tree, package)
     hand_out(machines, package, ".")
-    run("ip", "link", "set", "lo", "up")
     run(old, "dev", "--dir", made, "--size=1G", "--", "true")
     cluster = re.search("^cluster = .*", (made / "node1/node.toml").read_text(), flags=re.M)[0]
     seeds = [f'"{address}:7420"' for address in NODES.values()]

@@ -13,6 +13,7 @@ import waiting
 NODES = {f"node{n}": f"10.0.0.{n}" for n in (1, 2, 3)}
 CLIENTS = {f"client{n}": f"10.0.0.1{n}" for n in (1, 2)}
 ADDRESSES = NODES | CLIENTS
+BRIDGE = Path(__file__).parents[1] / "bridge"
 TIMEOUT_SECONDS = 120
 wait_for = partial(waiting.wait_for, seconds=TIMEOUT_SECONDS)
 
@@ -63,11 +64,7 @@ class Machines:
 
     def boot(self, name: str, root: Path) -> None:
         home = self.folder / name
-        run("ip", "netns", "add", name)
-        run(*f"ip link add {name} up master switch type veth peer eth0 netns {name}".split())
-        run("ip", "-n", name, "address", "add", f"{ADDRESSES[name]}/24", "dev", "eth0")
-        for link in ("lo", "eth0"):
-            run("ip", "-n", name, "link", "set", link, "up")
+        run(BRIDGE, "plug", name, ADDRESSES[name])
         home.mkdir(mode=0o700)
         run("cp", "-a", self.folder / "ssh", home / ".ssh")
         device = f"{self.plug_drive(name)}:/dev/nvme1n1" if name in NODES else "/dev/fuse"
@@ -89,7 +86,7 @@ class Machines:
     def running(self, root: Path) -> Iterator[None]:
         run("mount", "-t", "tmpfs", "run", "/run")
         run("mount", "--bind", "--make-shared", self.folder, self.folder)
-        run("ip", "link", "add", "switch", "up", "type", "bridge")
+        run(BRIDGE, "up")
         # The machines share the root's host key, which serves as their user's key too.
         key, ssh = root / "etc/ssh/ssh_host_ed25519_key", self.folder / "ssh"
         run("install", "-Dm", "600", key, ssh / "id_ed25519")

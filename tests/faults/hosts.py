@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 from functools import partial
 from pathlib import Path
@@ -21,12 +20,18 @@ def ip(line):
     subprocess.run(["ip", *line.split()], check=True, timeout=30)
 
 
+def bridge(*arguments):
+    subprocess.run([Path(__file__).parents[1] / "bridge", *arguments], check=True, timeout=30)
+
+
 class Hosts:
     def __init__(self, binary, folder):
         self.binary, self.folder, self.processes = binary, folder, {}
-        self.connect()
+        bridge("up")
+        for host, address in ADDRESSES.items():
+            bridge("plug", host, address)
         self.run("dev", "--dir", folder, "--nodes", "4", "--size", "4GiB", "--", "true")
-        self.move_in()
+        bridge("readdress", folder)
         for node in NODES:
             self.start_node(node)
         self.heal()
@@ -44,32 +49,6 @@ class Hosts:
 
     def mount(self, client, filesystem):
         return self.folder / f"{client}-{filesystem}"
-
-    def connect(self):
-        os.makedirs("/run/netns", exist_ok=True)
-        subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "/run/netns"], check=True)
-        for line in [
-            "link set lo up",
-            "link add hub up type bridge",
-            "addr add 10.77.0.99/24 dev hub",
-        ]:
-            ip(line)
-        for host, address in ADDRESSES.items():
-            ip(f"netns add {host}")
-            ip(f"link add {host} up master hub type veth peer name eth0 netns {host}")
-            for line in [f"addr add {address}/24 dev eth0", "link set eth0 up", "link set lo up"]:
-                ip(f"-n {host} {line}")
-
-    def move_in(self):
-        """Gives the cluster that `dev` made on loopback the hosts' addresses."""
-        for node in NODES:
-            path = self.folder / node / "node.toml"
-            text = re.sub(r'(?m)^(\d) = ".*"', r'\1 = "10.77.0.\1:7000"', path.read_text())
-            path.write_text(re.sub(r"(?m)^fabric = .*", f'fabric = "{ADDRESSES[node]}:4420"', text))
-        nodes = json.dumps([f"{ADDRESSES[node]}:7000" for node in NODES])
-        self.config.write_text(
-            re.sub(r"(?s)nodes = \[.*?\]", f"nodes = {nodes}", self.config.read_text())
-        )
 
     def run(self, *arguments):
         environment = {**os.environ, "SLUICEFS_CONFIG": str(self.config)}
