@@ -5,31 +5,27 @@ A case gets one fresh directory as seen through DIR_A and through DIR_B, and use
 only the standard library.
 """
 
-import argparse
 import contextlib
 import fcntl
 import mmap
 import os
 import shutil
-import signal
 import sqlite3
 import stat
 import subprocess
 import sys
 import tempfile
 import time
-import traceback
-import uuid
 import zipfile
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-Case = Callable[[Path, Path], None]
-CASES: dict[str, Case] = {}
+import runner
+
+CASES: dict[str, runner.Check] = {}
 
 
-def case(function: Case) -> Case:
+def case(function: runner.Check) -> runner.Check:
     CASES[function.__name__] = function
     return function
 
@@ -292,64 +288,5 @@ def sendfile_copy(a: Path, b: Path) -> None:
     assert (a / "copy").read_bytes() == bytes(1 << 20) + data
 
 
-def run(function: Case, a: Path, b: Path, timeout: float) -> str | None:
-    """Run one case in its own process group; return its output if it failed."""
-    name = f"{function.__name__}-{uuid.uuid4().hex[:8]}"
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        if (pid := os.fork()) == 0:
-            try:
-                os.setpgid(0, 0)
-                os.dup2(log.fileno(), 1)
-                os.dup2(log.fileno(), 2)
-                (a / name).mkdir()
-                (b / name).mkdir(exist_ok=True)  # Even if B caches its listing.
-                function(a / name, b / name)
-                shutil.rmtree(a / name)
-                os._exit(0)
-            finally:  # Reached only by an exception.
-                traceback.print_exc()
-                os._exit(1)
-        try:
-            outcome, deadline = "timed out", time.monotonic() + timeout
-            while time.monotonic() < deadline:
-                done, status = os.waitpid(pid, os.WNOHANG)
-                if done:
-                    if status == 0:
-                        return None
-                    outcome = f"exit code {os.waitstatus_to_exitcode(status)}"
-                    break
-                time.sleep(0.02)
-        finally:  # No wait: a process stuck in a hung mount may never exit.
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(pid, signal.SIGKILL)
-        log.seek(0)
-        return f"{log.read()[-3000:]}{outcome}; files kept in {a / name}"
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("dir_a", type=Path)
-    parser.add_argument("dir_b", type=Path)
-    parser.add_argument("--only", metavar="NAME,...", help=", ".join(CASES))
-    parser.add_argument("--timeout", type=float, default=30, help="seconds per case")
-    args = parser.parse_args()
-    names = args.only.split(",") if args.only else list(CASES)
-    if unknown := set(names) - set(CASES):
-        parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
-    if not __debug__:
-        parser.error("assertions are disabled")
-    failed = 0
-    for name in names:
-        began = time.monotonic()
-        error = run(CASES[name], args.dir_a.resolve(), args.dir_b.resolve(), args.timeout)
-        seconds = time.monotonic() - began
-        print(f"{'FAIL' if error else 'PASS'} {name} ({seconds:.1f} s)", flush=True)
-        if error:
-            failed += 1
-            print(error, file=sys.stderr, flush=True)
-    print(f"{len(names) - failed} passed, {failed} failed")
-    return 1 if failed else 0
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(runner.run_all(CASES, runner.options(__doc__, CASES, timeout=30)))

@@ -7,29 +7,26 @@ something stale to remember. Needs requirements.txt, git, tar, rsync and, for
 hf_hub_cache only, access to the Hugging Face Hub (a 350 MB download).
 """
 
-import argparse
 import contextlib
 import importlib
 import json
 import multiprocessing
 import os
 import shutil
-import signal
 import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
-import traceback
-import uuid
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-Job = Callable[[Path, Path], None]
-JOBS: dict[str, Job] = {}
+import runner
+
+JOBS: dict[str, runner.Check] = {}
 FORK = multiprocessing.get_context("fork")
 ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
@@ -43,7 +40,7 @@ ENVIRONMENT = {
 }
 
 
-def job(function: Job) -> Job:
+def job(function: runner.Check) -> runner.Check:
     JOBS[function.__name__] = function
     return function
 
@@ -496,67 +493,13 @@ def venv_and_binary(a: Path, b: Path) -> None:
         assert ran.strip() == expected
 
 
-def run(function: Job, a: Path, b: Path, timeout: float) -> str | None:
-    """Run one job in its own process group; return its output if it failed."""
-    name = f"{function.__name__}-{uuid.uuid4().hex[:8]}"
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        if (pid := os.fork()) == 0:
-            try:
-                os.setpgid(0, 0)
-                os.dup2(log.fileno(), 1)
-                os.dup2(log.fileno(), 2)
-                (a / name).mkdir()
-                (b / name).mkdir(exist_ok=True)  # Even if B caches its listing.
-                function(a / name, b / name)
-                shutil.rmtree(a / name)
-                os._exit(0)
-            finally:  # Reached only by an exception.
-                traceback.print_exc()
-                os._exit(1)
-        try:
-            outcome, deadline = "timed out", time.monotonic() + timeout
-            while time.monotonic() < deadline:
-                done, status = os.waitpid(pid, os.WNOHANG)
-                if done:
-                    if status == 0:
-                        return None
-                    outcome = f"exit code {os.waitstatus_to_exitcode(status)}"
-                    break
-                time.sleep(0.02)
-        finally:  # No wait: a process stuck in a hung mount may never exit.
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(pid, signal.SIGKILL)
-        log.seek(0)
-        return f"{log.read()[-3000:]}{outcome}; files kept in {a / name}"
-
-
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("dir_a", type=Path)
-    parser.add_argument("dir_b", type=Path)
-    parser.add_argument("--only", metavar="NAME,...", help=", ".join(JOBS))
-    parser.add_argument("--timeout", type=float, default=120, help="seconds per job")
-    args = parser.parse_args()
-    names = args.only.split(",") if args.only else list(JOBS)
-    if unknown := set(names) - set(JOBS):
-        parser.error(f"unknown jobs: {', '.join(sorted(unknown))}")
-    if not __debug__:
-        parser.error("assertions are disabled")
+    args = runner.options(__doc__, JOBS, timeout=120)
     os.environ.update(ENVIRONMENT)
     if not args.only:  # Slow imports that the forked jobs can then share.
         for module in ("torchvision", "torch.distributed.checkpoint"):
             importlib.import_module(module)
-    failed = 0
-    for name in names:
-        began = time.monotonic()
-        error = run(JOBS[name], args.dir_a.resolve(), args.dir_b.resolve(), args.timeout)
-        seconds = time.monotonic() - began
-        print(f"{'FAIL' if error else 'PASS'} {name} ({seconds:.1f} s)", flush=True)
-        if error:
-            failed += 1
-            print(error, file=sys.stderr, flush=True)
-    print(f"{len(names) - failed} passed, {failed} failed")
-    return 1 if failed else 0
+    return runner.run_all(JOBS, args)
 
 
 if __name__ == "__main__":
