@@ -22,11 +22,11 @@ use sluicefs_proto::message::{Code, Query, Request};
 use sluicefs_proto::shard::ShardError;
 use sluicefs_proto::ticket::SignedTicket;
 
+use crate::conventions::{UNIX_TIME_AT_START, address_of, node_at};
 use crate::executor::Process;
 use crate::member::Input;
-use crate::model::{LATENCY, Model, Pipe, Port, SHRINK, address_of};
+use crate::model::{LATENCY, Model, Pipe, Port, SHRINK};
 
-pub const UNIX_TIME_AT_START: Duration = Duration::from_secs(1_800_000_000);
 /// How many nodes a client's config names.
 const SEEDS: usize = 5;
 
@@ -36,10 +36,6 @@ pub struct Link {
     sender: Sender,
     process: Process,
     port: Arc<Port>,
-}
-
-fn node_at(address: SocketAddr) -> usize {
-    usize::from(address.port() - 1)
 }
 
 /// The name of its variant.

@@ -4,6 +4,8 @@
 //! had a core. Links and drives are queues of a fixed speed, and hold no data. All else is free.
 //! `docs/scale.md` says how to run it, and what it shows.
 
+#[path = "../world/conventions.rs"]
+mod conventions;
 #[path = "../../../raft/tests/doubles/mod.rs"]
 mod doubles;
 #[allow(dead_code, reason = "nothing is paused or replayed here")]

@@ -14,9 +14,9 @@ use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
 use sluicefs_raft::{Log, LogWrite, ReplicaConfig, TICK};
 
+use crate::conventions::{UNIX_TIME_AT_START, id_of};
 use crate::doubles::Disk;
-use crate::link::UNIX_TIME_AT_START;
-use crate::model::{LATENCY, Model, id_of};
+use crate::model::{LATENCY, Model};
 
 /// These two are as in a node.
 const DRIVE_INPUTS: usize = 4096;

@@ -1,7 +1,6 @@
 //! The machines, and what has been counted of them.
 
 use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,6 +14,7 @@ use sluicefs_proto::message::{self, Device, DeviceLoad, NodeProgram, NodeReport,
 use sluicefs_proto::ticket::TicketKey;
 use sluicefs_raft::Members;
 
+use crate::conventions::{address_of, id_of};
 use crate::executor::{Executor, Process};
 use crate::link::Link;
 use crate::member::Inbox;
@@ -100,15 +100,6 @@ impl Port {
     pub fn new(rate: f64) -> Arc<Self> {
         Arc::new(Self { sending: Pipe::new(rate), receiving: Pipe::new(rate) })
     }
-}
-
-pub fn id_of(node: usize) -> NodeId {
-    NodeId(node as u64 + 1)
-}
-
-/// A name only: nothing listens on it or connects to it.
-pub fn address_of(node: usize) -> SocketAddr {
-    (Ipv4Addr::LOCALHOST, u16::try_from(node + 1).unwrap()).into()
 }
 
 /// Its low byte is its slot.

@@ -14,7 +14,7 @@ use sluicefs_proto::message::response::Answer;
 use sluicefs_proto::message::{Code, operation};
 use sluicefs_raft::{LogWrite, ReplicaConfig, Result, TICK};
 
-use super::node::id_of;
+use super::conventions::id_of;
 use super::{Event, FILESYSTEM_GROUP, Machine, World};
 
 type Responder = Box<dyn FnOnce(Answer) + Send>;

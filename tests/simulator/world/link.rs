@@ -24,7 +24,8 @@ use sluicefs_proto::nvme::{MAX_TICKETS, ShardCommand};
 use sluicefs_proto::shard::ShardError;
 use sluicefs_proto::ticket::{SignedTicket, Ticket};
 
-use super::network::{MAX_LATENESS_MS, address_of, node_at};
+use super::conventions::{address_of, node_at};
+use super::network::MAX_LATENESS_MS;
 use super::target::{Completion, Reply};
 use super::{Event, Machine, Process, World};
 

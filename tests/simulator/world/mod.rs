@@ -1,6 +1,7 @@
 //! A cluster and two clients in one thread, with every choice drawn from one seed.
 
 mod client;
+mod conventions;
 mod executor;
 mod group;
 mod link;
@@ -22,11 +23,13 @@ use sluicefs_proto::message::{CreateFilesystem, Presence, Protection};
 use sluicefs_proto::ticket::{Ticket, TicketKey};
 
 pub use self::client::{Client, DRAIN_GRACE};
+use self::conventions::UNIX_TIME_AT_START;
+pub use self::conventions::{address_of, id_of};
 use self::executor::Executor;
 pub use self::executor::Process;
 use self::link::Link;
-pub use self::network::{MAX_LATENESS_MS, Machine, Weather, address_of};
-pub use self::node::{Life, SCRUB_INTERVAL, SWEEP_INTERVAL, id_of};
+pub use self::network::{MAX_LATENESS_MS, Machine, Weather};
+pub use self::node::{Life, SCRUB_INTERVAL, SWEEP_INTERVAL};
 pub use self::target::Target;
 pub use self::trace::{Event, Report};
 use crate::faults::Faults;
@@ -40,7 +43,6 @@ pub const FILESYSTEM_NAME: &str = "default";
 /// Makes every call, and owns the root directory.
 pub static USER: Caller = Caller { uid: 1000, gid: 1000, groups: Vec::new(), request: 0 };
 
-const UNIX_TIME_AT_START: Duration = Duration::from_secs(1_800_000_000);
 /// No run lasts this long in virtual time unless something is stuck.
 const MAX_RUN: Duration = Duration::from_secs(1200);
 

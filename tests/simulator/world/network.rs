@@ -1,6 +1,5 @@
 //! Carries messages between machines, or doesn't.
 
-use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use super::World;
@@ -41,15 +40,6 @@ impl Default for Network {
     fn default() -> Self {
         Self { weather: Weather::FAIR, cuts: Vec::new() }
     }
-}
-
-/// A name only: nothing listens on it or connects to it.
-pub fn address_of(node: usize) -> SocketAddr {
-    (Ipv4Addr::LOCALHOST, u16::try_from(node + 1).unwrap()).into()
-}
-
-pub fn node_at(address: SocketAddr) -> usize {
-    usize::from(address.port() - 1)
 }
 
 impl World {

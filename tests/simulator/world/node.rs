@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use sluicefs_client::{LinkError, Options};
 use sluicefs_keeper::{Keeper, Settings};
 use sluicefs_meta::{Addresses, Role, Sender, Start};
-use sluicefs_proto::id::{DeviceId, GroupId, NodeId};
+use sluicefs_proto::id::{DeviceId, GroupId};
 use sluicefs_proto::limits::FEATURE_LEVEL;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::response::Answer;
@@ -17,9 +17,9 @@ use sluicefs_proto::message::{
 };
 use sluicefs_raft::{Members, Replica};
 
+use super::conventions::{address_of, id_of};
 use super::group::{Hosted, Input};
 use super::link::Link;
-use super::network::address_of;
 use super::target::Target;
 use super::{Event, GROUPS, Machine, Process, World};
 use crate::doubles::Disk;
@@ -54,10 +54,6 @@ pub(super) struct Running {
     /// The filesystem, until its group sends this node a message.
     pub unopened: Option<Filesystem>,
     power_cuts_before: u64,
-}
-
-pub fn id_of(node: usize) -> NodeId {
-    NodeId(node as u64 + 1)
 }
 
 impl Node {
