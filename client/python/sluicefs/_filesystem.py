@@ -8,8 +8,7 @@ import multiprocessing.util
 import os
 import posixpath
 import stat
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, TYPE_CHECKING, Any, TypeAlias, overload
 
 from . import _native
@@ -71,14 +70,6 @@ def _stat_result(attributes: "_Attributes") -> os.stat_result:
     seconds = (nanoseconds // 10**9 for nanoseconds in times)
     fields: Any = (mode, inode, 0, links, uid, gid, size, *seconds)
     return os.stat_result(fields, named)
-
-
-def _countdown(timeout: float | None) -> Callable[[], float | None]:
-    """What is left of a timeout that several calls share."""
-    if timeout is None or not timeout > 0:
-        return lambda: timeout
-    deadline = time.monotonic() + timeout
-    return lambda: max(deadline - time.monotonic(), 1e-3)
 
 
 class FileSystem:
@@ -159,7 +150,7 @@ class FileSystem:
         Returns the count of bytes, which is short only at the end of the file. Once this has
         returned or raised, nothing writes to the buffer.
         """
-        left = _countdown(timeout)
+        left = _native.Countdown(timeout).left
         offset = check_offset(offset)
         handle = self._native.open(self._path(path), os.O_RDONLY, left())
         with contextlib.closing(handle):
@@ -199,7 +190,7 @@ class FileSystem:
         places = None if buffers is None else list(buffers)
         if places is not None and len(places) != len(names):
             raise ValueError(f"there are {len(names)} paths and {len(places)} buffers")
-        left = _countdown(timeout)
+        left = _native.Countdown(timeout).left
         results: list[bytes | int] = []
         for start in range(0, len(names), _GROUP_FILES):
             group = slice(start, start + _GROUP_FILES)

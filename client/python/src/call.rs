@@ -31,6 +31,27 @@ pub fn duration(seconds: f64) -> PyResult<Duration> {
     time.ok_or_else(|| PyValueError::new_err("a timeout must be a positive number of seconds"))
 }
 
+/// A timeout that several calls share.
+#[pyclass(frozen)]
+pub struct Countdown {
+    timeout: Option<f64>,
+    began: Instant,
+}
+
+#[pymethods]
+impl Countdown {
+    #[new]
+    pub fn new(timeout: Option<f64>) -> Self {
+        Self { timeout, began: Instant::now() }
+    }
+
+    /// In seconds. A valid timeout stays positive, and any other is left for the call to refuse.
+    pub fn left(&self) -> Option<f64> {
+        let spent = self.began.elapsed().as_secs_f64();
+        self.timeout.map(|all| if all > 0.0 { (all - spent).max(1e-3) } else { all })
+    }
+}
+
 /// Runs `work` with the GIL released. A signal handler's exception, or `timeout`, stops it.
 pub fn call<T: Send>(
     py: Python<'_>,

@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -11,7 +10,7 @@ use sluicefs_client::library::{self, Use, read_many};
 use sluicefs_client::{Inode, NewTime, OpenOptions, Result, SetAttributes};
 
 use crate::buffer::{Held, Unfilled};
-use crate::call::{call, duration, raise, timed_out};
+use crate::call::{Countdown, call, duration, raise, timed_out};
 use crate::handle::Handle;
 
 /// Mode, inode, links, uid, gid, size, three times in nanoseconds, and a link's target.
@@ -100,14 +99,14 @@ impl Connection {
         paths: Vec<PathBuf>,
         timeout: Option<f64>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let (mut objects, mut reads, began) = (Vec::new(), Vec::new(), Instant::now());
+        let (mut objects, mut reads, countdown) = (Vec::new(), Vec::new(), Countdown::new(timeout));
         for (file, size) in self.open_all(py, &paths, timeout)? {
             // SAFETY: the objects outlive the reads, which the call takes.
             let (object, memory) = unsafe { Unfilled::new(py, size) }?;
             objects.push(object);
             reads.push((file, 0, memory));
         }
-        let timeout = left(timeout, began);
+        let timeout = countdown.left();
         let counts = all(&paths, call(py, None, timeout, move || Ok(read_many(&mut reads)))?)?;
         objects.into_iter().zip(counts).map(|(object, count)| object.finish(count)).collect()
     }
@@ -124,9 +123,9 @@ impl Connection {
             .iter()
             .map(|buffer| Held::new(buffer, Use::Destination))
             .collect::<PyResult<Vec<_>>>()?;
-        let began = Instant::now();
+        let countdown = Countdown::new(timeout);
         let files = self.open_all(py, &paths, timeout)?;
-        let timeout = left(timeout, began);
+        let timeout = countdown.left();
         for ((path, (_, size)), Held { bytes, .. }) in paths.iter().zip(&files).zip(&held) {
             if *size > bytes.len as u64 {
                 let why = format!("{path:?} has {size} bytes, but its buffer has {}", bytes.len);
@@ -183,9 +182,4 @@ impl Connection {
         let changes = SetAttributes { atime: now, mtime: now, ..SetAttributes::default() };
         self.at(py, &path, |fs, path| fs.set_attributes(path, changes)).map(drop)
     }
-}
-
-/// What remains of a timeout, in seconds. It must stay positive.
-fn left(timeout: Option<f64>, began: Instant) -> Option<f64> {
-    timeout.map(|seconds| (seconds - began.elapsed().as_secs_f64()).max(1e-3))
 }

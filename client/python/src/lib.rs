@@ -21,6 +21,8 @@ mod _native {
     use sluicefs_client::library::{Counters, Use};
 
     use crate::buffer::Held;
+    #[pymodule_export]
+    use crate::call::Countdown;
     use crate::call::call;
     #[pymodule_export]
     use crate::connection::Connection;

@@ -46,6 +46,14 @@ def test_a_timeout_raises_and_the_next_call_works(fs, stored, data):
     assert fs.read_many([stored]) == [data]
 
 
+@pytest.mark.parametrize("timeout", [0, -1, float("nan")])
+def test_a_timeout_that_is_not_positive_is_refused(fs, stored, timeout):
+    with pytest.raises(ValueError, match="positive"):
+        fs.read_into(stored, bytearray(1), timeout=timeout)
+    with pytest.raises(ValueError, match="positive"):
+        fs.read_many([stored], timeout=timeout)
+
+
 def test_an_outage_does_not_pass_for_a_missing_file(stored):
     fs = nodes.answer(lambda: sluicefs.connect("default", timeout=0.5))
     with fs, nodes.stopped(), pytest.raises(TimeoutError, match="nodes are running"):
