@@ -97,10 +97,10 @@ def seconds(work: Callable[[], object]) -> float:
     return time.monotonic() - began
 
 
-def wait_for(what: str, holds: Callable[[], bool]) -> float:
+def wait_for(what: str, holds: Callable[[], bool], limit_seconds: int = 300) -> float:
     began = time.monotonic()
     while not holds():
-        if time.monotonic() > began + 300:
+        if time.monotonic() > began + limit_seconds:
             raise OSError(f"waited too long for {what}")
         time.sleep(0.5)
     return time.monotonic() - began

@@ -13,6 +13,7 @@ from typing import Any
 
 from dev_cluster import (
     BRIDGE,
+    TIMEOUT_SECONDS,
     cluster,
     drop_caches,
     own_namespaces,
@@ -67,7 +68,7 @@ def one_file(binary: str, parent: Path, nodes: int) -> list[float]:
         run(binary, "--config", client, "status", "--wait", "1min")
         point = folder / "mnt"
         stack.enter_context(running(binary, "--config", client, "mount", "default", point))
-        wait_for("the mount", point.is_mount)
+        wait_for("the mount", point.is_mount, TIMEOUT_SECONDS)
         flags = ["--only=checkpoint", "--jobs=1", f"--size={nodes * 128}MiB", "--json"]
         return [
             row["bytes_per_second"] / 1e6
