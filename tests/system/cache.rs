@@ -240,7 +240,7 @@ fn a_dataset_twice_the_size_of_the_cache_gets_two_fifths_of_later_epochs_from_it
     let Some(rig) = mounted() else { return };
     let sizes = dataset(&rig, vec![MIB; 128]);
     let _mount = rig.mount("c", &["--cache-dir", "one", "--cache-size", "64MiB"]);
-    rig.assert_refused(&["stage", "c/set"], &["room", "--shard"]);
+    rig.assert_refused(&["stage", "c/set"], &["room", "in reserve", "--shard"]);
     let count = &mut 0;
     // The same order twice is what defeats LRU.
     let served = [1, 1, 2, 3]

@@ -218,17 +218,20 @@ impl Drive {
     /// Fails unless these copies, each with its size, fit beside those that have pins.
     pub async fn check_room(self: &Arc<Self>, wanted: BTreeMap<u64, u64>) -> Result<()> {
         let bytes: u64 = wanted.values().sum();
-        let room_bytes = self.run(move |this, copies| {
+        let measured = self.run(move |this, copies| {
             // A folder that has been removed lists as empty, but takes no ledger.
             this.room.measure_for(copies, &wanted).or_else(|_| {
                 this.state.lock().copies = None;
                 this.room.measure_for(&*this.copies()?, &wanted)
             })
         });
-        let room_bytes = room_bytes.await?;
-        let [needs, has] = [bytes, room_bytes].map(|bytes| ByteSize(bytes).display().iec());
+        let (room_bytes, space) = measured.await?;
+        let [needs, has, free, reserve] =
+            [bytes, room_bytes, space.free_bytes, space.reserve_bytes()]
+                .map(|bytes| ByteSize(bytes).display().iec());
         let why = format!(
-            "it needs {needs} in {}, which has room for {has}; stage a part with --shard, or unstage something",
+            "it needs {needs} in {}, which has room for {has} (its drive has {free} free, and keeps {reserve} \
+             in reserve); stage a part with --shard, or unstage something",
             self.path.display()
         );
         if bytes <= room_bytes { Ok(()) } else { Err(Error::local(libc::ENOSPC, why)) }

@@ -175,10 +175,16 @@ impl Room {
         }
     }
 
-    /// What these copies, each with its size, could have if every copy with no pin made way.
-    pub fn measure_for(&self, folder: &Folder, wanted: &BTreeMap<u64, u64>) -> io::Result<u64> {
+    /// What these copies, each with its size, could have if every copy with no pin made way, and
+    /// how full the drive was.
+    pub fn measure_for(
+        &self,
+        folder: &Folder,
+        wanted: &BTreeMap<u64, u64>,
+    ) -> io::Result<(u64, Space)> {
         let pinned_bytes = self.0.lock().scan(folder, wanted)?;
-        Ok(Ledger::peek(folder)?.room_bytes(&folder.space()?).saturating_sub(pinned_bytes))
+        let (ledger, space) = (Ledger::peek(folder)?, folder.space()?);
+        Ok((ledger.room_bytes(&space).saturating_sub(pinned_bytes), space))
     }
 
     /// Evicts those of these copies that have no pin.
