@@ -8,6 +8,8 @@ if [[ $$ != 1 ]]; then
 fi
 data=$(mktemp -dp "$1")
 shift
+# The caller's are for some other server, and rclone 1.60 will not start with AWS_CA_BUNDLE set.
+unset "${!AWS_@}"
 ip link set lo up
 cat >"$data/s3.json" <<'END'
 {"identities": [{"name": "bench", "actions": ["Admin", "Read", "Write"],
@@ -19,8 +21,6 @@ END
     -volume.max=400 -master.volumeSizeLimitMB=1024 -master.electionTimeout=1s \
     -filer.localSocket=filer.sock -s3.localSocket=s3.sock >log 2>&1) &
 disown
-# The caller's are for some other server, and rclone 1.60 will not start with AWS_CA_BUNDLE set.
-unset "${!AWS_@}"
 export BENCH_S3_PID=$! BENCH_BUCKET=bench AWS_ENDPOINT_URL=http://127.0.0.1:8333
 export AWS_ACCESS_KEY_ID=bench AWS_SECRET_ACCESS_KEY=bench
 trap 'kill -KILL "$BENCH_S3_PID"; rm -r "$data"' EXIT
