@@ -139,11 +139,11 @@ impl File {
             self.inode.state.lock().map.forget_pages();
             self.load_page(offset).await?;
             self.client.stripes.refresh().await?;
+            let is_passing = error.is_passing_read_failure();
             let count = failures.entry(shard).or_insert(0);
-            *count += u32::from(!error.is_passing_read_failure());
-            // However late it is, a new map gets its try.
-            let is_first = *count == 1 && !error.is_passing_read_failure();
-            if *count == HOPELESS_FAILURES || !is_first && !retry.pause().await {
+            *count += u32::from(!is_passing);
+            // Only a wait for a device runs out of time: an old map is replaced however late it is.
+            if *count == HOPELESS_FAILURES || is_passing && !retry.pause().await {
                 return Err(error);
             }
         }

@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use sluicefs_client::{Error, Filesystem};
+use futures::join;
+use sluicefs_client::{Error, Filesystem, Position};
 use sluicefs_proto::limits::SESSION_TERM;
 use sluicefs_proto::message::request::Ask;
-use sluicefs_proto::message::{Code, TakeSnapshot};
+use sluicefs_proto::message::{Code, Query, TakeSnapshot, query};
 
-use super::{ROOT, play_with};
+use super::{ROOT, UPKEEP, play_with};
 use crate::checks::write_back::{Reader, delete, save};
 use crate::world::{Client, DRAIN_GRACE, FILESYSTEM_NAME, Machine, Settings, USER, World};
 
@@ -156,5 +157,31 @@ fn a_commit_that_is_retried_after_its_session_has_ended_does_not_wait_for_its_ow
         world.wait_for("the drain", Duration::from_secs(10), || world.originals(0) == 0).await;
         assert_eq!(closing.await, Some(Err(Error::SessionLost)));
         assert_eq!(reader.load("file").await.unwrap(), b"bytes");
+    });
+}
+
+#[test]
+fn a_read_that_is_paused_past_its_timeout_outlives_two_old_maps() {
+    play_with(slow_drains, |world, [reader, writer]| async move {
+        let id = reader.save("file", &[1; 50_000]).await.unwrap();
+        let file = reader.open(id).await.unwrap();
+        let file = reader.run(|_| async move { file.read(40_000, 1).await.map(|_| file) }).await;
+        let file = file.unwrap();
+        // Its first map names the original, and its second the drained stripe. Both failures count
+        // against one shard only at the start of the file.
+        world.wait_for("the drain", Duration::from_secs(10), || world.originals(0) == 0).await;
+        reader.link.hold.lock().catches = Some(|ask| {
+            matches!(ask, Ask::Query(Query { kind: Some(query::Kind::GetSummary(_)), .. }))
+        });
+        let read = reader.run(|_| async move { Ok(file.read(0, 1).await?.bytes().to_vec()) });
+        let is_caught = || !reader.link.hold.lock().caught.is_empty();
+        world.wait_for("its second map", Duration::from_secs(5), is_caught).await;
+        let overwrite = async {
+            reader.link.release();
+            let file = writer.change(id, Position::At(0), &[2; 50_000]).await;
+            writer.run(|_| file.close()).await.unwrap();
+        };
+        join!(world.pause_client(0, world.settings.timeout + UPKEEP), overwrite);
+        assert_eq!(read.await, Ok::<_, Error>(vec![2]));
     });
 }
