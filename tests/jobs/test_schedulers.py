@@ -79,8 +79,9 @@ def test_a_slurm_job_gets_its_scratch_and_its_data_and_leaves_nothing(cluster, t
 
     wait_for("the node", is_idle)
     comment = f"--comment=stage:{mount}/my set:{mount}/secret:$(touch {slurm}/run):/absent"
+    # The checkpoint takes 10 s to drain, so it outlasts the job.
     script = f"""echo draft >"$SCRATCH/draft"; ls "$SCRATCH/draft" >&2
-        head -c 8000000 /dev/urandom >{mount}/results/checkpoint
+        head -c 20000000 /dev/urandom >{mount}/results/checkpoint
         {cluster.binary} cache status {mount} --json"""
     nobody = {"user": NOBODY, "group": NOBODY, "extra_groups": [], "cwd": "/"}
     (pin,) = json.loads(run("srun", comment, "sh", "-ec", script, **nobody))["pins"]

@@ -2,8 +2,9 @@
 
 use serde_json::Value;
 
+use crate::counts::used;
 use crate::machine;
-use crate::rig::{BINARY, MIB, Rig, assert_same, pattern, wait_for};
+use crate::rig::{BINARY, MIB, Rig, assert_same, pattern};
 use crate::volumes::{self, HOST};
 
 const BRIEFLY: [&str; 5] = ["bench", "fabric", "--json", "--duration", "30ms"];
@@ -29,8 +30,8 @@ fn a_survey_covers_every_link_and_drive_and_leaves_the_data_as_it_was() {
     let (mut host, data) = (volumes::connect(address, &nqn).unwrap(), pattern(1, 8 * MIB));
     host.write(0, &data).unwrap();
     rig.put("file", &data);
-    let used = || rig.used_bytes();
-    let before = wait_for("it all to be counted", || Some(used()).filter(|used| *used > 24 << 20));
+    let before = rig.used_bytes();
+    assert!(before > 24 << 20, "{before}");
 
     let found = rows(&rig, &["--block-size", "64K", "--depth", "4", "--devices", "8M"]);
     let of_node = |node, other| {
@@ -61,7 +62,7 @@ fn a_survey_covers_every_link_and_drive_and_leaves_the_data_as_it_was() {
     let is_full = |row: &Value| row["error"].as_str().is_some_and(|error| error.contains("full"));
     let failed: Vec<bool> = report["rows"].as_array().unwrap().iter().map(is_full).collect();
     assert_eq!((output.status.code(), failed), (Some(1), [false, false, false, true].repeat(2)));
-    wait_for("the scratch space to be free", || (used() == before).then_some(()));
+    rig.wait_for_status("the scratch space to be free", |it| used(it) == before);
 }
 
 #[test]

@@ -8,8 +8,8 @@ use std::process::Stdio;
 use rustix::fs::Advice;
 use rustix::mount::MountFlags;
 use serde_json::{Value, json};
-use sluicefs_proto::limits::REPORT_INTERVAL;
 
+use crate::counts::nodes;
 use crate::machine;
 use crate::mounts::files_in;
 use crate::rig::{BINARY, MIB, Rig, Running, assert_same, mounted, pattern, wait_for};
@@ -17,13 +17,8 @@ use crate::rig::{BINARY, MIB, Rig, Running, assert_same, mounted, pattern, wait_
 const CACHED: &[&str] = &["--cache-dir", "one", "--cache-dir", "two"];
 
 fn served_bytes(rig: &Rig) -> u64 {
-    std::thread::sleep(REPORT_INTERVAL * 5 / 2);
-    let status = rig.status();
-    let devices = status["nodes"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .flat_map(|node| node["devices"].as_array().unwrap());
+    let status = rig.fresh_status();
+    let devices = nodes(&status).flat_map(|node| node["devices"].as_array().unwrap());
     devices.map(|device| device["read_bytes"].as_u64().unwrap()).sum()
 }
 
@@ -237,7 +232,10 @@ fn a_file_that_another_mount_changes_is_never_stale() {
 
 #[test]
 fn a_dataset_twice_the_size_of_the_cache_gets_two_fifths_of_later_epochs_from_it() {
-    let Some(rig) = mounted() else { return };
+    // A slow get would be sent to a second copy too, and counted twice.
+    let Some(rig) = machine::can_mount().then(|| Rig::started(&["--protection", "1x"])) else {
+        return;
+    };
     let sizes = dataset(&rig, vec![MIB; 128]);
     let _mount = rig.mount("c", &["--cache-dir", "one", "--cache-size", "64MiB"]);
     rig.assert_refused(&["stage", "c/set"], &["room", "in reserve", "--shard"]);

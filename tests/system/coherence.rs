@@ -9,6 +9,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
+use crate::counts::used;
 use crate::rig::{MIB, assert_same, mounted, pattern, wait_for};
 
 fn with_mapping(file: &File, length: usize, work: impl FnOnce(&mut [u8])) {
@@ -164,18 +165,17 @@ fn an_open_file_outlives_its_name_on_the_other_mount() {
     fs::remove_dir(rig.path("a/folder")).unwrap();
 
     // Once a file that was deleted later has been freed, the held one has had its chance to be.
-    let used = || rig.used_bytes();
     fs::write(rig.path("a/later"), pattern(2, 16 * MIB)).unwrap();
-    wait_for("it to be counted", || (used() > 48 << 20).then_some(()));
+    rig.wait_for_status("it to be counted", |it| used(it) > 48 << 20);
     fs::remove_file(rig.path("a/later")).unwrap();
-    wait_for("it to be freed", || (used() < 48 << 20).then_some(()));
+    rig.wait_for_status("it to be freed", |it| used(it) < 48 << 20);
 
     let mut found = vec![0; data.len()];
     held.read_exact_at(&mut found, 0).unwrap();
     assert_same(&found, &data);
     assert_eq!(folder.metadata().unwrap().nlink(), 0);
     drop(held);
-    wait_for("the held file to be freed", || (used() == 0).then_some(()));
+    rig.wait_for_status("the held file to be freed", |it| used(it) == 0);
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use rustix::mount::MountFlags;
 
+use crate::counts::used;
 use crate::machine;
 use crate::rig::{MIB, Rig, assert_same, pattern, save, wait_for};
 
@@ -40,7 +41,7 @@ fn a_sparse_device_that_cant_grow_refuses_writes_until_files_are_deleted() {
     (0..=saved).for_each(|number| fs::remove_file(rig.path(format!("b/{number}"))).unwrap());
     (0..saved - 1).for_each(|number| save(number).unwrap());
     assert_same(&fs::read(rig.path("b/early")).unwrap(), &pattern(1, 9 * MIB));
-    assert_eq!(rig.status()["healthy"], true);
+    rig.wait_until_healthy();
 }
 
 #[test]
@@ -67,7 +68,7 @@ fn full_metadata_disks_refuse_new_files_and_still_record_deletes() {
     }));
     assert_same(&fs::read(rig.path("b/early")).unwrap(), &pattern(1, 9 * MIB));
     fs::remove_file(rig.path("a/doomed")).unwrap();
-    rig.wait_for_status("the space", |it| it["used_bytes"].as_u64().unwrap() < 30 * MIB as u64);
+    rig.wait_for_status("the space", |it| used(it) < 30 * MIB as u64);
 
     // Not a byte is left, so the next write to a log fails.
     while junk.write_all(&[1; 4096]).is_ok() {}

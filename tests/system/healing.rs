@@ -6,11 +6,12 @@ use std::time::Instant;
 
 use serde_json::Value;
 
+use crate::counts::{nodes, used};
 use crate::machine;
 use crate::rig::{MIB, Rig, assert_same, pattern, wait_for};
 
 fn total(status: &Value, field: &str) -> u64 {
-    status["nodes"].as_array().unwrap().iter().map(|node| node[field].as_u64().unwrap()).sum()
+    nodes(status).map(|node| node[field].as_u64().unwrap()).sum()
 }
 
 fn destroy(rig: &mut Rig, node: u64) {
@@ -56,8 +57,8 @@ fn a_node_that_comes_back_is_sent_only_what_it_missed() {
     rig.put("meanwhile", &pattern(2, 5 * MIB));
     rig.restart_nodes(&[3]);
     rig.run(&["status", "--wait", "50s"]);
-    let status = rig
-        .wait_for_status("the keepers' counts", |it| total(it, "repaired_bytes") >= 5 * MIB as u64);
+    rig.wait_for_status("the keepers' counts", |it| total(it, "repaired_bytes") >= 5 * MIB as u64);
+    let status = rig.fresh_status();
     assert!(total(&status, "repaired_bytes") <= 10 * MIB as u64, "{status}");
 }
 
@@ -137,8 +138,7 @@ fn compaction_joins_overwrites_and_frees_what_they_and_deleted_small_files_left(
 
     let early = File::open(rig.path("b/file")).unwrap();
     rig.wait_for_status("the space", |it| {
-        it["used_bytes"].as_u64().unwrap() < 3 * 10 * MIB as u64
-            && total(it, "compacted_bytes") > 8 * MIB as u64
+        used(it) < 3 * 10 * MIB as u64 && total(it, "compacted_bytes") > 8 * MIB as u64
     });
     assert!(rig.say(&["layout", "a/file"]).lines().count() < 50);
     let mut found = vec![0; data.len()];

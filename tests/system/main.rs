@@ -9,6 +9,7 @@ mod capture;
 mod coherence;
 mod cold_lookups;
 mod copies;
+mod counts;
 mod crashes;
 mod full_disks;
 mod healing;

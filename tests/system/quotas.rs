@@ -10,6 +10,7 @@ use sluicefs_proto::message::CloseSession;
 use sluicefs_proto::message::operation::Kind;
 use sluicefs_proto::shard::ShardError;
 
+use crate::counts::used;
 use crate::machine;
 use crate::rig::{MIB, Rig, assert_same, mounted, pattern, wait_for};
 use crate::rogue::{Rogue, mount_as, token};
@@ -132,8 +133,8 @@ fn a_folders_quota_shows_in_df_and_changes_online() {
 fn deleting_a_filesystem_asks_first_and_returns_its_space() {
     let rig = Rig::started(&[]);
     rig.put("kept", &pattern(3, 2 * MIB));
-    let used = |status: &serde_json::Value| status["used_bytes"].as_u64().unwrap();
-    let before = used(&rig.wait_for_status("the first file", |it| used(it) >= 6 * MIB as u64));
+    let before = rig.used_bytes();
+    assert!(before >= 6 * MIB as u64, "{before}");
     rig.run(&["fs", "create", "doomed"]);
     rig.run(&["cp", "upload", "doomed:/file"]);
     let secret = token(&rig, "holder", &["doomed"]);

@@ -255,15 +255,16 @@ impl Rig {
         self.json(&["status"])
     }
 
-    pub fn used_bytes(&self) -> u64 {
-        self.status()["used_bytes"].as_u64().unwrap()
-    }
-
     pub fn wait_for_status(&self, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
         wait_for(what, || {
             std::thread::sleep(Duration::from_millis(100));
             Some(self.status()).filter(&holds)
         })
+    }
+
+    /// A write goes round a device that is slow for a moment, and repair then adds that copy.
+    pub fn wait_until_healthy(&self) -> Value {
+        self.wait_for_status("good health", |status| status["healthy"] == true)
     }
 
     pub fn node_pid(&self, node: u64) -> u32 {

@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 
 use rustix::io::Errno;
 
+use crate::counts::used;
 use crate::rig::{MIB, Rig, Running, assert_same, mounted, pattern, wait_for};
 use crate::sync::{archive, as_root, shell};
 
@@ -22,6 +23,12 @@ fn make_tree(rig: &Rig) {
     }
     shell(rig, "cd a/set; ln large again; ln -s large link; mkfifo pipe; truncate -s 9M holes; echo end >> holes
                 setfacl -m u:7:rw large; chown 7:8 many; chmod 750 many");
+}
+
+#[track_caller]
+fn assert_no_data_is_added(rig: &Rig, before: u64) {
+    let after = rig.used_bytes();
+    assert!(after < before + MIB as u64, "{before} bytes were used, and now {after} are");
 }
 
 #[test]
@@ -57,7 +64,7 @@ fn a_snapshot_is_hidden_read_only_and_mountable_and_undoes_an_rm_rf() {
     let before = rig.used_bytes();
     rig.run(&["snapshot", "restore", "default", "one", "/set"]);
     assert_same(&archive(&rig, "b/set"), &whole);
-    assert!(rig.used_bytes() < before + MIB as u64);
+    assert_no_data_is_added(&rig, before);
     // Neither its size nor its time gives this change away.
     shell(
         &rig,
@@ -126,7 +133,7 @@ fn a_snapshot_stays_exact_through_overwrites_compaction_and_repair_and_then_give
     for name in ["one", "three"] {
         rig.run(&["snapshot", "delete", "default", name]);
     }
-    rig.wait_for_status("the space", |it| it["used_bytes"].as_u64().unwrap() < empty + MIB as u64);
+    rig.wait_for_status("the space", |it| used(it) < empty + MIB as u64);
     assert_eq!(Errno::from_io_error(&open.read_at(&mut [0], 0).unwrap_err()), Some(Errno::STALE));
 }
 
@@ -139,7 +146,7 @@ fn a_clone_moves_no_data_and_then_goes_its_own_way() {
     rig.run(&["clone", "a/set", "a/copy"]);
     rig.run(&["clone", "default:/set/large", "default:/one"]);
     rig.run(&["clone", "default:/set/", "default:/set/inner"]);
-    assert!(rig.used_bytes() < before + MIB as u64);
+    assert_no_data_is_added(&rig, before);
     assert_same(&archive(&rig, "b/set/inner"), &whole);
     shell(&rig, "echo x | dd of=a/set/large conv=notrunc; rm -r a/set");
     assert_same(&archive(&rig, "b/copy"), &whole);

@@ -109,6 +109,8 @@ fn a_volume_whose_device_is_missing_is_not_forgotten() {
     Drive::format(&device, &FormatOptions { cluster, create_bytes: Some(64 << 20), force: false })
         .unwrap();
     rig.restart_nodes(&[3]);
+    // Until it reports its new device, its old report stands.
+    rig.fresh_status();
     rig.assert_refused(&["volume", "delete", "disk"], &["device", "is missing"]);
     assert_eq!(listed(&rig).len(), 1);
 
