@@ -220,15 +220,32 @@ impl Checker {
             return Ok(None);
         }
         // No shard need be whole for these bytes to be readable, and the file may have changed.
-        let Some(map) = self.map(inode, part.offset).await? else { return Ok(None) };
+        let mut remains = self.remains(inode, part).await?;
+        while let Some((stripe, extents)) = &remains
+            && let Some(fault) = self.read(stripe, extents).await?
+        {
+            // A failure shows nothing if those shards were freed or moved before they were read.
+            let now = self.remains(inode, part).await?;
+            if now == remains {
+                return Ok(Some(fault));
+            }
+            remains = now;
+        }
+        Ok(None)
+    }
+
+    /// The stripe of `part` as it is now, and the extents that the file still has of `part`.
+    async fn remains(&self, inode: u64, part: Extent) -> Result<Option<(Stripe, Vec<Extent>)>> {
+        let map = self.map(inode, part.offset).await?.unwrap_or_default();
+        let of_stripe = map.extents.iter().filter(|it| it.stripe == part.stripe);
+        let extents = of_stripe.filter_map(|it| it.clip(part.offset, part.end())).collect();
+        Ok(map.stripes.into_iter().find(|it| it.id == part.stripe).map(|it| (it, extents)))
+    }
+
+    async fn read(&self, stripe: &Stripe, extents: &[Extent]) -> Result<Option<Fault>> {
         self.io.refresh().await?;
         let (mut bytes, mut is_lost) = (0, false);
-        for extent in map.extents.iter().filter_map(|extent| extent.clip(part.offset, part.end())) {
-            let Some(stripe) =
-                map.stripes.iter().find(|it| it.id == extent.stripe && it.id == part.stripe)
-            else {
-                continue;
-            };
+        for extent in extents {
             if let Err(error) =
                 self.io.get_range(stripe, extent.stripe_offset, extent.length, &self.pool).await
             {

@@ -2,6 +2,7 @@
 
 mod appends;
 mod bulk;
+mod fsck;
 mod full_cluster;
 mod healing;
 mod leaders;
@@ -20,7 +21,7 @@ use std::time::Duration;
 
 use sluicefs_client::{File, Filesystem, InodeId, OpenOptions, Position, Result};
 use sluicefs_proto::message::request::Ask;
-use sluicefs_proto::message::{Protection, operation};
+use sluicefs_proto::message::{Protection, Query, operation, query};
 
 use crate::checks::{convergence, create, open_and_read};
 use crate::losses::Loss;
@@ -87,6 +88,10 @@ fn is_commit(ask: &Ask) -> bool {
     has_operation(ask, |kind| matches!(kind, operation::Kind::Commit(_)))
 }
 
+fn is_for_placement(ask: &Ask) -> bool {
+    matches!(ask, Ask::Query(Query { kind: Some(query::Kind::GetSummary(_)), .. }))
+}
+
 fn is_rewrite(ask: &Ask) -> bool {
     has_operation(ask, |kind| matches!(kind, operation::Kind::Rewrite(_)))
 }
@@ -147,8 +152,7 @@ impl Client {
     async fn close_slowly(&self, file: File) -> impl Future<Output = Option<Result<()>>> + use<> {
         self.link.hold.lock().catches = Some(is_commit);
         let closing = self.start(|_| file.close());
-        let is_caught = || !self.link.hold.lock().caught.is_empty();
-        self.world.wait_for("a commit", Duration::from_secs(5), is_caught).await;
+        self.link.wait_for_catch("a commit").await;
         closing
     }
 }

@@ -8,9 +8,9 @@ use futures::join;
 use sluicefs_client::{Error, Filesystem, Position};
 use sluicefs_proto::limits::SESSION_TERM;
 use sluicefs_proto::message::request::Ask;
-use sluicefs_proto::message::{Code, Query, TakeSnapshot, query};
+use sluicefs_proto::message::{Code, TakeSnapshot};
 
-use super::{ROOT, UPKEEP, play_with};
+use super::{ROOT, UPKEEP, is_for_placement, play_with};
 use crate::checks::write_back::{Reader, delete, save};
 use crate::world::{Client, DRAIN_GRACE, FILESYSTEM_NAME, Machine, Settings, USER, World};
 
@@ -72,8 +72,7 @@ fn a_dead_process_whose_request_for_a_session_comes_late_does_not_fence_its_succ
         dead.hold.lock().catches = Some(
             |ask| matches!(ask, Ask::OpenSession(open) if open.drainer.iter().any(|it| it.session != 0)),
         );
-        let is_caught = || !dead.hold.lock().caught.is_empty();
-        world.wait_for("its request", Duration::from_secs(5), is_caught).await;
+        dead.wait_for_catch("its request").await;
         let late = std::mem::take(&mut dead.hold.lock().caught);
         world.crash_client(0);
         world.start_client(0);
@@ -170,12 +169,9 @@ fn a_read_that_is_paused_past_its_timeout_outlives_two_old_maps() {
         // Its first map names the original, and its second the drained stripe. Both failures count
         // against one shard only at the start of the file.
         world.wait_for("the drain", Duration::from_secs(10), || world.originals(0) == 0).await;
-        reader.link.hold.lock().catches = Some(|ask| {
-            matches!(ask, Ask::Query(Query { kind: Some(query::Kind::GetSummary(_)), .. }))
-        });
+        reader.link.hold.lock().catches = Some(is_for_placement);
         let read = reader.run(|_| async move { Ok(file.read(0, 1).await?.bytes().to_vec()) });
-        let is_caught = || !reader.link.hold.lock().caught.is_empty();
-        world.wait_for("its second map", Duration::from_secs(5), is_caught).await;
+        reader.link.wait_for_catch("its second map").await;
         let overwrite = async {
             reader.link.release();
             let file = writer.change(id, Position::At(0), &[2; 50_000]).await;

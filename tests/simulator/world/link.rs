@@ -31,6 +31,7 @@ use super::{Event, Machine, Process, World};
 
 /// A call's timeout is this many times that of one command, as it is by default.
 const COMMAND_TIMEOUTS_PER_CALL: u32 = 12;
+const CATCH_WITHIN: Duration = Duration::from_secs(5);
 
 pub struct Link {
     world: Arc<World>,
@@ -84,6 +85,10 @@ impl Link {
 
     pub fn session(&self) -> u64 {
         self.session.load(Ordering::Relaxed)
+    }
+
+    pub async fn wait_for_catch(&self, what: &str) {
+        self.world.wait_for(what, CATCH_WITHIN, || !self.hold.lock().caught.is_empty()).await;
     }
 
     /// Stops catching, and delivers what was caught.

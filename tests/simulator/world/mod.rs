@@ -30,7 +30,7 @@ pub use self::executor::Process;
 use self::link::Link;
 pub use self::network::{MAX_LATENESS_MS, Machine, Weather};
 pub use self::node::{Life, SCRUB_INTERVAL, SWEEP_INTERVAL};
-pub use self::target::Target;
+pub use self::target::{Reply, Target};
 pub use self::trace::{Event, Report};
 use crate::faults::Faults;
 use crate::losses::Loss;
