@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 import pytest
-from waiting import wait_for
 
 HERE = Path(__file__).parent
 
@@ -71,7 +70,7 @@ def test_pages_give_each_item_once_while_others_come_and_go(api):
 def test_a_monitor_sees_and_changes_nothing_and_changes_are_audited(api):
     new = {"name": "watcher", "administrator": True, "read_only": True}
     secret = api.call("POST", "/v1/tokens", new)[1]["secret"]
-    wait_for("good health", lambda: api.call("GET", "/v1/status", secret=secret)[1]["healthy"])
+    assert api.call("GET", "/v1/status", secret=secret)[1]["healthy"]
     changes = [
         ("POST", "/v1/tokens", {"name": "mine", "administrator": True}),
         ("PATCH", "/v1/filesystems/default", {"quota_bytes": 1}),

@@ -122,5 +122,5 @@ fn a_device_that_is_someone_elses_is_refused_untouched() {
     rig.assert_refused(&node(new_on("device0"), &[]), &["holds no metadata"]);
 
     rig.restart_nodes(&[3]);
-    rig.wait_until_healthy();
+    assert_eq!(rig.status()["healthy"], true);
 }

@@ -35,7 +35,7 @@ impl Rig {
 
     /// With every copy of what has been written, even one that repair had yet to add.
     pub fn used_bytes(&self) -> u64 {
-        self.wait_until_healthy();
+        self.wait_for_status("every copy", |status| status["healthy"] == true);
         used(&self.fresh_status())
     }
 }

@@ -41,7 +41,7 @@ fn a_sparse_device_that_cant_grow_refuses_writes_until_files_are_deleted() {
     (0..=saved).for_each(|number| fs::remove_file(rig.path(format!("b/{number}"))).unwrap());
     (0..saved - 1).for_each(|number| save(number).unwrap());
     assert_same(&fs::read(rig.path("b/early")).unwrap(), &pattern(1, 9 * MIB));
-    rig.wait_until_healthy();
+    assert_eq!(rig.status()["healthy"], true);
 }
 
 #[test]

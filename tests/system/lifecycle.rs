@@ -52,9 +52,10 @@ fn one_node_or_five_make_a_cluster() {
         let rig = Rig::started(&["--nodes", &nodes.to_string(), "--size", "1 gb"]);
         rig.put("file", b"bytes");
         assert_eq!(rig.get("file"), b"bytes");
-        let status = rig.wait_until_healthy();
+        let status = rig.status();
         assert_eq!(status["nodes"].as_array().unwrap().len(), nodes);
         assert_eq!(status["filesystems"][0]["protection"], protection);
+        assert_eq!((&status["healthy"], &status["degraded_chunks"]), (&true.into(), &0.into()));
     }
 }
 

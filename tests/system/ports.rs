@@ -40,5 +40,5 @@ fn garbage_and_oversized_messages_close_their_connection_and_nothing_else() {
     assert!((1..=3).all(|node| !has_ended(rig.node_pid(node))));
     rig.put("after", &data);
     ["before", "after"].into_iter().for_each(|name| assert_same(&rig.get(name), &data));
-    rig.wait_until_healthy();
+    assert_eq!(rig.status()["healthy"], true);
 }

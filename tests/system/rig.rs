@@ -262,11 +262,6 @@ impl Rig {
         })
     }
 
-    /// A write goes round a device that is slow for a moment, and repair then adds that copy.
-    pub fn wait_until_healthy(&self) -> Value {
-        self.wait_for_status("good health", |status| status["healthy"] == true)
-    }
-
     pub fn node_pid(&self, node: u64) -> u32 {
         self.text(&format!("d/node{node}/pid")).trim().parse().unwrap()
     }
