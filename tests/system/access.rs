@@ -18,6 +18,7 @@ use sluicefs_proto::message::{
 use sluicefs_proto::shard::{ShardError::Denied, ShardId};
 use sluicefs_proto::ticket::{Rights, SignedTicket};
 
+use crate::counts::nodes;
 use crate::rig::{MIB, Rig, assert_same, children, mounted, pattern, save, signal, wait_for};
 use crate::rogue::{ROOT, Rogue, http_status, knock, mount_as, token};
 
@@ -212,8 +213,8 @@ fn an_address_outside_the_allowed_networks_gets_nothing_on_any_port() {
     ];
     let status = rig.status();
     let answered = |from: [u8; 4]| {
-        let nodes = status["nodes"].as_array().unwrap().iter();
-        let ports = nodes.flat_map(|node| openings.map(|(port, bytes)| (&node[port], bytes)));
+        let ports =
+            nodes(&status).flat_map(|node| openings.map(|(port, bytes)| (&node[port], bytes)));
         let answers = ports.map(|(address, bytes)| {
             knock(Ipv4Addr::from(from), &address.as_str().unwrap().replace("http://", ""), bytes)
         });

@@ -1,6 +1,5 @@
 //! What the nodes count. `status` gives their last reports, which may be from before a test's last step.
 
-use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
@@ -18,9 +17,8 @@ pub fn used(status: &Value) -> u64 {
 impl Rig {
     /// A status whose counts were all read after this call began. Every node must be running.
     pub fn fresh_status(&self) -> Value {
-        let uptimes = RefCell::new(BTreeMap::<_, BTreeSet<_>>::new());
+        let mut uptimes = BTreeMap::<_, BTreeSet<_>>::new();
         self.wait_for_status("new reports", |status| {
-            let mut uptimes = uptimes.borrow_mut();
             // One that is not up may have zeros in place of a report.
             let has_reported = |node: &&Value| {
                 let seen = uptimes.entry(node["id"].as_u64()).or_default();

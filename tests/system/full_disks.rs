@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use rustix::mount::MountFlags;
 
-use crate::counts::used;
+use crate::counts::{nodes, used};
 use crate::machine;
 use crate::rig::{MIB, Rig, assert_same, pattern, save, wait_for};
 
@@ -49,9 +49,7 @@ fn full_metadata_disks_refuse_new_files_and_still_record_deletes() {
     let Some(rig) = on_a_small_disk() else { return };
     fs::write(rig.path("a/doomed"), pattern(2, 20 * MIB)).unwrap();
     let mut junk = File::create(rig.path("d/junk")).unwrap();
-    let is_full = |status: &serde_json::Value| {
-        status["nodes"].as_array().unwrap().iter().all(|it| it["metadata_full"] == true)
-    };
+    let is_full = |status: &serde_json::Value| nodes(status).all(|it| it["metadata_full"] == true);
     // Each node that finds the disk full gives up a reserve, which the others must not see.
     wait_for("the nodes to be full", || {
         while rustix::fs::statvfs(rig.path("d"))

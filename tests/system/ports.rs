@@ -4,6 +4,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
+use crate::counts::nodes;
 use crate::rig::{MIB, Rig, assert_same, has_ended, pattern};
 
 fn assert_closed_after(address: &str, bytes: &[u8]) {
@@ -30,7 +31,7 @@ fn garbage_and_oversized_messages_close_their_connection_and_nothing_else() {
     let noise = (1..=16).map(|seed| pattern(seed, 100_000));
     let messages: Vec<_> =
         [oversized_pdu, oversized_record, http].into_iter().chain(noise).collect();
-    for node in status["nodes"].as_array().unwrap() {
+    for node in nodes(&status) {
         for port in ["control_address", "fabric_address"] {
             let address = node[port].as_str().unwrap();
             messages.iter().for_each(|message| assert_closed_after(address, message));

@@ -255,10 +255,10 @@ impl Rig {
         self.json(&["status"])
     }
 
-    pub fn wait_for_status(&self, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
+    pub fn wait_for_status(&self, what: &str, mut holds: impl FnMut(&Value) -> bool) -> Value {
         wait_for(what, || {
             std::thread::sleep(Duration::from_millis(100));
-            Some(self.status()).filter(&holds)
+            Some(self.status()).filter(&mut holds)
         })
     }
 

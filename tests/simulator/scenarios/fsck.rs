@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sluicefs_client::Position;
 use sluicefs_keeper::fsck::{self, Depth, Fault};
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::{Protection, Query, query};
@@ -72,8 +71,7 @@ fn a_file_that_is_overwritten_as_it_is_checked_is_not_called_lost() {
         let node = holder(&world);
         let overwrite = async {
             world.start_node(node);
-            let file = writer.change(id, Position::At(0), b"newer").await;
-            writer.run(|_| file.close()).await.unwrap();
+            writer.overwrite(id, b"newer").await;
             world.wait_for("the old shard to go", UPKEEP * 2, || world.shard_count() == 1).await;
         };
         assert_eq!(faults_around(&world, &checker, overwrite).await, []);
@@ -85,10 +83,7 @@ fn only_the_bytes_that_a_file_still_has_are_out_of_reach() {
     play_with(unprotected, |world, [writer, checker]| async move {
         let id = writer.save("file", BYTES).await.unwrap();
         let node = holder(&world);
-        let overwrite = async {
-            let file = writer.change(id, Position::At(0), b"ne").await;
-            writer.run(|_| file.close()).await.unwrap();
-        };
+        let overwrite = writer.overwrite(id, b"ne");
         assert_eq!(faults_around(&world, &checker, overwrite).await, [Fault::OutOfReach(3)]);
         world.start_node(node);
     });
@@ -107,8 +102,7 @@ fn a_file_that_changes_as_it_is_checked_still_has_its_loss_reported() {
                 panic!("a list gives entries")
             };
             execute(ShardCommand::Delete { shard: all[0].id, generation: all[0].generation });
-            let file = writer.change(id, Position::At(0), b"ne").await;
-            writer.run(|_| file.close()).await.unwrap();
+            writer.overwrite(id, b"ne").await;
             world.sleep(SETTLING).await;
         };
         assert_eq!(faults_around(&world, &checker, lose_and_overwrite).await, [Fault::Lost(3)]);

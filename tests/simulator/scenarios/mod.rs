@@ -129,6 +129,12 @@ impl Client {
         self.run(|_| async move { file.write(position, bytes).await.map(|()| file) }).await.unwrap()
     }
 
+    /// Writes at the start of the file, and closes it.
+    async fn overwrite(&self, id: InodeId, bytes: &'static [u8]) {
+        let file = self.change(id, Position::At(0), bytes).await;
+        self.run(|_| file.close()).await.unwrap();
+    }
+
     async fn load(&self, name: &str) -> Result<Vec<u8>> {
         let name = name.to_owned();
         self.run(|fs| async move {

@@ -23,8 +23,7 @@ fn a_client_that_pauses_past_its_term_loses_its_unsaved_writes_and_is_told() {
         world.sleep(MOMENT).await;
         let take_over = async {
             world.sleep(SESSION_TERM + UPKEEP / 2).await;
-            let file = other.change(id, Position::At(0), b"newer").await;
-            other.run(|_| file.close()).await.unwrap();
+            other.overwrite(id, b"newer").await;
         };
         join!(world.pause_client(sleeper.side, SESSION_TERM + UPKEEP), take_over);
 

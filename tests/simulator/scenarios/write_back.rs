@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use futures::join;
-use sluicefs_client::{Error, Filesystem, Position};
+use sluicefs_client::{Error, Filesystem};
 use sluicefs_proto::limits::SESSION_TERM;
 use sluicefs_proto::message::request::Ask;
 use sluicefs_proto::message::{Code, TakeSnapshot};
@@ -174,8 +174,7 @@ fn a_read_that_is_paused_past_its_timeout_outlives_two_old_maps() {
         reader.link.wait_for_catch("its second map").await;
         let overwrite = async {
             reader.link.release();
-            let file = writer.change(id, Position::At(0), &[2; 50_000]).await;
-            writer.run(|_| file.close()).await.unwrap();
+            writer.overwrite(id, &[2; 50_000]).await;
         };
         join!(world.pause_client(0, world.settings.timeout + UPKEEP), overwrite);
         assert_eq!(read.await, Ok::<_, Error>(vec![2]));
